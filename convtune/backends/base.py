@@ -1,0 +1,128 @@
+"""What a back end offers to plans and to the tuner."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convtune.problem import Problem, Shape
+
+# A NumPy or CuPy array. Shared code only makes views of one, and leaves the rest to its back end.
+Array = Any
+
+NONDETERMINISTIC = "nondeterministic"
+
+
+class Operands(NamedTuple):
+    """One call's arrays, each dense and with its axes in memory order.
+
+    ``result`` overlaps nothing, except that ``z`` may be the very same object.
+    """
+
+    first: Array
+    second: Array
+    result: Array
+    bias: Array | None = None
+    z: Array | None = None
+    alpha: float = 1.0
+    beta: float = 0.0
+
+
+class Candidate(ABC):
+    """One way to run one problem. It holds no arrays, and any thread may run it."""
+
+    name: str
+    family: str  # candidates that differ only in their parameters share it
+    workspace: int
+    notes: tuple[str, ...] = ()
+
+    @property
+    def deterministic(self) -> bool:
+        return NONDETERMINISTIC not in self.notes
+
+    @abstractmethod
+    def run(self, operands: Operands, workspace: Array | None) -> None:
+        """Write the result, given at least ``self.workspace`` bytes."""
+
+
+class Backend(ABC):
+    """One device: its environment, its candidates, its timer and its arrays."""
+
+    name: str
+    environment: dict[str, str]
+    total_memory: int
+    has_tf32 = False
+
+    @abstractmethod
+    def candidates(self, problem: Problem, effort: str, limit: int) -> Iterator[Candidate]:
+        """Yield the candidates, the most promising first, also those beyond ``limit``."""
+
+    @abstractmethod
+    def build(self, problem: Problem, name: str) -> Candidate:
+        """Return the candidate of that name, or raise ``UnsupportedError``."""
+
+    @abstractmethod
+    def time(self, run: Callable[[], None], repeats: int) -> float:
+        """Return the seconds that ``repeats`` calls take together."""
+
+    def active(self) -> AbstractContextManager[Any]:
+        """Make this the current device. Every other method expects that it is."""
+        return nullcontext()
+
+    def capturing(self) -> bool:
+        """Tell whether work is being recorded, not run, so that nothing may wait for it."""
+        return False
+
+    def require_memory(self, size: int) -> None:  # noqa: B027
+        """Raise ``MemoryError`` now, if allocating this much would succeed and fail later."""
+
+    def release_memory(self) -> None:  # noqa: B027
+        """Give back what tuning freed."""
+
+    @abstractmethod
+    def empty(self, shape: Shape, dtype: np.dtype[Any]) -> Array:
+        """Allocate an array, or raise ``MemoryError``."""
+
+    def temporary(self, shape: Shape, dtype: np.dtype[Any]) -> Array:
+        """Allocate an array that the caller of convtune never sees."""
+        return self.empty(shape, dtype)
+
+    @abstractmethod
+    def upload(self, host: NDArray[Any]) -> Array: ...
+
+    @abstractmethod
+    def download(self, array: Array) -> NDArray[Any]: ...
+
+    @abstractmethod
+    def copy(self, target: Array, source: Array) -> None:
+        """Copy between any two views of one dtype, broadcasting ``source``."""
+
+    @abstractmethod
+    def fill_bytes(self, array: Array, byte: int) -> None:
+        """Set every byte of a dense array."""
+
+    @abstractmethod
+    def take(self, flat: Array, indices: NDArray[np.int64]) -> NDArray[Any]:
+        """Return some elements, on the host."""
+
+    @abstractmethod
+    def all_finite(self, flat: Array) -> bool: ...
+
+    @abstractmethod
+    def overlap(self, a: Array, b: Array) -> bool:
+        """Tell whether the spans of memory of two arrays meet."""
+
+    @abstractmethod
+    def sum(self, array: Array, axes: Shape) -> Array:
+        """Sum over ``axes`` in at least float32, and return the array's own dtype."""
+
+    @abstractmethod
+    def epilogue(self, problem: Problem, operands: Operands) -> None:
+        """Write ``activation(alpha * first + beta * z + bias)``; ``first`` may be the result."""
+
+    @abstractmethod
+    def activation_gradient(self, activation: str, saved: Array, dy: Array, result: Array) -> None:
+        """Write ``dy`` times the slope. ``saved`` is GELU's or SiLU's input, else the output."""

@@ -1,0 +1,161 @@
+"""Settings: the defaults, then the environment, then ``configure``, then ``settings`` blocks."""
+
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from numbers import Integral, Real
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from convtune.errors import ArgumentError, suggestion
+from convtune.units import parse_size
+
+EFFORTS = ("quick", "normal", "exhaustive")
+ON_MISS = ("tune", "heuristic", "error")
+OFF = "off"
+_PREFIX = "CONVTUNE_"
+_WORDS = dict.fromkeys(("1", "true", "yes", "on"), True)
+_WORDS |= dict.fromkeys(("0", "false", "no", "off"), False)
+
+
+class Settings(NamedTuple):
+    """None stands for "not given", where that differs from giving the default."""
+
+    tolerance: float = 0.10
+    workspace_limit: int | None = None
+    deterministic: bool = False
+    allow_tf32: bool | None = None
+    on_miss: str = "tune"
+    effort: str | None = None
+    cache_dir: str | None = None
+
+
+def _refuse(name: str, value: object, expected: str) -> ArgumentError:
+    return ArgumentError(f"{name} is {value!r}; expected {expected}")
+
+
+def parse_tolerance(name: str, value: Any) -> float:
+    with suppress(ValueError):
+        numeric = isinstance(value, str | Real) and not isinstance(value, bool)
+        if numeric and 0 <= float(value) < math.inf:
+            return float(value)
+    raise _refuse(name, value, "a fraction of 0 or more, such as 0.1")
+
+
+def parse_limit(name: str, value: Any) -> int | None:
+    if isinstance(value, str):
+        if value.strip().lower() in ("auto", "automatic"):
+            return None
+        if (size := parse_size(value)) is not None:
+            return size
+    whole = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
+    if whole and not isinstance(value, bool) and value >= 0:
+        return int(value)
+    raise _refuse(name, value, "bytes, a size such as '256MiB', or 'auto'")
+
+
+def _parse_flag(name: str, value: Any) -> bool:
+    if isinstance(value, Integral | np.bool_ | str) and str(value).strip().lower() in _WORDS:
+        return _WORDS[str(value).strip().lower()]
+    raise _refuse(name, value, "true or false")
+
+
+def _one_of(*words: str) -> Callable[[str, Any], str]:
+    def parse(name: str, value: Any) -> str:
+        if isinstance(value, str) and value.strip().lower() in words:
+            return value.strip().lower()
+        raise ArgumentError(f"{name} is {value!r}; {suggestion(value, words)}")
+
+    return parse
+
+
+def _parse_folder(name: str, value: Any) -> str:
+    path = os.fspath(value) if isinstance(value, str | os.PathLike) else None
+    if not isinstance(path, str) or not path.strip() or "\0" in path:
+        raise _refuse(name, value, "a folder, or 'off'")
+    # Absolute, so that the cache stays where it is when the program changes folder.
+    return OFF if path.lower() == OFF else os.path.abspath(os.path.expanduser(path))
+
+
+_PARSERS: dict[str, Callable[[str, Any], Any]] = {
+    "tolerance": parse_tolerance,
+    "workspace_limit": parse_limit,
+    "deterministic": _parse_flag,
+    "allow_tf32": _parse_flag,
+    "on_miss": _one_of(*ON_MISS),
+    "effort": _one_of(*EFFORTS),
+    "cache_dir": _parse_folder,
+}
+
+
+def _parse(given: Mapping[str, Any]) -> dict[str, Any]:
+    parsed = {}
+    for name, value in given.items():
+        if name not in _PARSERS:
+            raise ArgumentError(f"{name!r} is not a setting; {suggestion(name, _PARSERS)}")
+        default = Settings._field_defaults[name]
+        parsed[name] = default if value is None else _PARSERS[name](name, value)
+    return parsed
+
+
+def _from_environment() -> dict[str, Any]:
+    variables = {_PREFIX + name.upper(): name for name in _PARSERS}
+    parsed = {}
+    for variable in [variable for variable in os.environ if variable.startswith(_PREFIX)]:
+        if variable not in variables:
+            raise ArgumentError(f"{variable} is not a setting; {suggestion(variable, variables)}")
+        if value := os.environ[variable]:
+            parsed[variables[variable]] = _PARSERS[variables[variable]](variable, value)
+    return parsed
+
+
+class _Block:
+    """A block's own settings, and their sum with the process's when it was last asked for."""
+
+    def __init__(self, given: dict[str, Any]) -> None:
+        self.given = given
+        self.resolved: tuple[Settings | None, Settings] = (None, Settings())
+
+
+_configured: dict[str, Any] = {}
+_process: Settings | None = None
+_block: ContextVar[_Block | None] = ContextVar("convtune.settings", default=None)
+
+
+def _refresh() -> Settings:
+    global _process
+    _process = Settings(**(_from_environment() | _configured))
+    return _process
+
+
+def current() -> Settings:
+    process, block = _process or _refresh(), _block.get()
+    if block is None:
+        return process
+    base, resolved = block.resolved
+    if base is not process:
+        resolved = process._replace(**block.given)
+        block.resolved = (process, resolved)
+    return resolved
+
+
+def configure(**given: Any) -> None:
+    """Change settings for the whole process. None gives a setting its default."""
+    _configured.update(_parse(given))
+    _refresh()
+
+
+@contextmanager
+def settings(**given: Any) -> Iterator[None]:
+    """Change settings within a ``with`` block, for this thread or task alone."""
+    outer = _block.get()
+    block = _Block((outer.given if outer else {}) | _parse(given))
+    _refresh()
+    token = _block.set(block)
+    try:
+        yield
+    finally:
+        _block.reset(token)
