@@ -1,0 +1,144 @@
+"""The CPU back end: NumPy arrays, and algorithms made of NumPy's BLAS and FFT."""
+
+import os
+import platform
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convtune.backends.base import Array, Backend, Candidate, Operands
+from convtune.backends.cpu import candidates
+from convtune.backends.cpu.epilogue import finish, times_slope
+from convtune.backends.cpu.threads import quietly, thread_count
+from convtune.dtypes import compute_dtype
+from convtune.problem import Problem, Shape
+from convtune.units import format_size
+
+# Whole-array steps go this many elements at a time, so that their temporaries stay small.
+_CHUNK = 2**16
+
+
+class CpuBackend(Backend):
+    name = "cpu"
+
+    def __init__(self) -> None:
+        self.threads = thread_count()
+        self.total_memory = _total_memory()
+        self.environment = {
+            "device": _processor(),
+            "threads": str(self.threads),
+            "numpy": np.__version__,
+            "blas": _blas(),
+        }
+
+    def candidates(self, problem: Problem, effort: str, limit: int) -> Iterator[Candidate]:
+        return candidates.candidates(problem, effort, limit, self.threads)
+
+    def build(self, problem: Problem, name: str) -> Candidate:
+        return candidates.build(problem, name, self.threads)
+
+    def time(self, run: Callable[[], None], repeats: int) -> float:
+        start = time.perf_counter()
+        for _ in range(repeats):
+            run()
+        return time.perf_counter() - start
+
+    def require_memory(self, size: int) -> None:
+        # The system grants what it does not have, and kills the process that then uses it.
+        available = _available_memory() or self.total_memory
+        if size > available:
+            raise MemoryError(
+                f"{format_size(size)} is needed, and {format_size(available)} is free"
+            )
+
+    def empty(self, shape: Shape, dtype: np.dtype[Any]) -> Array:
+        return np.empty(shape, dtype)
+
+    def upload(self, host: NDArray[Any]) -> Array:
+        return host
+
+    def download(self, array: Array) -> NDArray[Any]:
+        return np.asarray(array)
+
+    def copy(self, target: Array, source: Array) -> None:
+        target[...] = source
+
+    def fill_bytes(self, array: Array, byte: int) -> None:
+        array.reshape(-1).view(np.uint8).fill(byte)
+
+    def take(self, flat: Array, indices: NDArray[np.int64]) -> NDArray[Any]:
+        return np.asarray(flat[indices])
+
+    @np.errstate(invalid="ignore")
+    def all_finite(self, flat: Array) -> bool:
+        return all(np.isfinite(flat[at : at + _CHUNK]).all() for at in range(0, flat.size, _CHUNK))
+
+    def overlap(self, a: Array, b: Array) -> bool:
+        return np.may_share_memory(a, b)
+
+    @np.errstate(all="ignore")
+    def sum(self, array: Array, axes: Shape) -> Array:
+        # NumPy sums pairwise only along a dense axis; in float32 the others would drift.
+        return np.add.reduce(array, axes, np.float64).astype(array.dtype)
+
+    def epilogue(self, problem: Problem, operands: Operands) -> None:
+        shape = problem.shapes[2]
+        dense = problem.in_memory(shape)
+        source, _, result, bias, z = operands[:5]
+        parts = operands._replace(
+            result=result.reshape(dense),
+            bias=None
+            if bias is None
+            else bias.reshape(problem.in_memory((1, -1) + (1,) * len(shape[2:]))),
+            z=None if z is None else z.reshape(dense),
+        )
+        values = source.reshape(dense).astype(compute_dtype(problem.dtype))
+        quietly(partial(finish, values, parts, problem.epilogue.activation, np.empty_like(values)))
+
+    @np.errstate(all="ignore")
+    def activation_gradient(self, activation: str, saved: Array, dy: Array, result: Array) -> None:
+        dtype = compute_dtype(dy.dtype.name)
+        saved, dy, result = saved.reshape(-1), dy.reshape(-1), result.reshape(-1)
+        for start in range(0, dy.size, _CHUNK):
+            part = slice(start, start + _CHUNK)
+            result[part] = times_slope(
+                activation, saved[part].astype(dtype), dy[part].astype(dtype)
+            )
+
+
+def _processor() -> str:
+    """Return the model. Virtual machines hide it behind a generic name, so add its numbers."""
+    with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
+        fields = {}
+        while line := lines.readline().strip():
+            name, _, value = line.partition(":")
+            fields[name.strip()] = " ".join(value.split())
+        numbers = ("cpu family", "model", "CPU implementer", "CPU part")
+        model = "/".join(fields[name] for name in numbers if name in fields)
+        return f"{fields.get('model name', platform.machine())} [{model}]"
+    return platform.processor() or platform.machine()
+
+
+def _blas() -> str:
+    with suppress(KeyError, TypeError):
+        blas = np.show_config(mode="dicts")["Build Dependencies"]["blas"]
+        return f"{blas['name']} {blas['version']}"
+    return "unknown"
+
+
+def _available_memory() -> int | None:
+    with suppress(OSError, IndexError, ValueError):
+        return 1024 * int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0])
+    return None
+
+
+def _total_memory() -> int:
+    with suppress(AttributeError, ValueError, OSError):
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return 8 * 2**30

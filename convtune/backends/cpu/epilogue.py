@@ -1,0 +1,100 @@
+"""Scaling, bias and activations on NumPy arrays, in place, and the activations' slopes."""
+
+from collections.abc import Callable
+from math import pi, sqrt
+
+import numpy as np
+
+from convtune.backends.base import Operands
+from convtune.backends.cpu.algorithm import Floats
+from convtune.problem import Epilogue
+
+
+def needs_spare(epilogue: Epilogue) -> bool:
+    return epilogue.beta or epilogue.activation in ("elu", "gelu", "silu")
+
+
+def finish(values: Floats, parts: Operands, activation: str | None, spare: Floats) -> None:
+    """Apply the epilogue to ``values``, which it overwrites, and store them in the result.
+
+    The result, z and bias of ``parts`` are views that match ``values``.
+    """
+    if parts.alpha != 1:
+        np.multiply(values, parts.alpha, out=values)
+    if parts.z is not None:
+        np.multiply(parts.z, parts.beta, out=spare, dtype=spare.dtype)
+        np.add(values, spare, out=values)
+    if parts.bias is not None:
+        np.add(values, parts.bias, out=values)
+    if activation is not None:
+        _ACTIVATIONS[activation](values, spare)
+    if values is not parts.result:
+        parts.result[...] = values
+
+
+def _relu(values: Floats, spare: Floats) -> None:
+    np.maximum(values, 0, out=values)
+
+
+def _tanh(values: Floats, spare: Floats) -> None:
+    np.tanh(values, out=values)
+
+
+def _one_plus_exp_of_minus(values: Floats, out: Floats) -> Floats:
+    np.negative(values, out=out)
+    np.exp(out, out=out)
+    np.add(out, 1, out=out)
+    return out
+
+
+def _sigmoid(values: Floats, spare: Floats) -> None:
+    np.reciprocal(_one_plus_exp_of_minus(values, values), out=values)
+
+
+def _silu(values: Floats, spare: Floats) -> None:
+    np.divide(values, _one_plus_exp_of_minus(values, spare), out=values)
+
+
+def _elu(values: Floats, spare: Floats) -> None:
+    np.minimum(values, 0, out=spare)
+    np.expm1(spare, out=spare)
+    np.maximum(values, 0, out=values)
+    np.add(values, spare, out=values)
+
+
+def _gelu(values: Floats, spare: Floats) -> None:
+    from scipy.special import ndtr
+
+    np.multiply(values, ndtr(values, out=spare), out=values)
+
+
+_ACTIVATIONS: dict[str, Callable[[Floats, Floats], None]] = {
+    "relu": _relu,
+    "sigmoid": _sigmoid,
+    "tanh": _tanh,
+    "elu": _elu,
+    "gelu": _gelu,
+    "silu": _silu,
+}
+
+
+def times_slope(activation: str, saved: Floats, dy: Floats) -> Floats:
+    """``saved`` is the activation's input for GELU and SiLU, and its output otherwise."""
+    slope: Floats
+    if activation == "relu":
+        return np.where(saved <= 0, 0, dy)
+    if activation == "sigmoid":
+        slope = saved * (1 - saved)
+    elif activation == "tanh":
+        slope = 1 - saved * saved
+    elif activation == "elu":
+        slope = np.minimum(saved, 0) + 1
+    elif activation == "silu":
+        sigmoid = 1 / (1 + np.exp(-saved))
+        slope = sigmoid * (1 + saved * (1 - sigmoid))
+    else:
+        from scipy.special import ndtr
+
+        slope = ndtr(saved) + saved * np.exp(-saved * saved / 2) / sqrt(2 * pi)
+    product: Floats = dy * slope
+    return product

@@ -1,0 +1,211 @@
+"""An algorithm, a tile size and a division among threads, as one candidate."""
+
+import re
+from functools import partial
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from convtune.backends.base import Array, Candidate, Operands
+from convtune.backends.cpu.algorithm import Algorithm, Floats, Scratch, dense_filter
+from convtune.backends.cpu.epilogue import finish, needs_spare
+from convtune.backends.cpu.task import ALL, Boxes, Task, ceil_div, cuts, tile_extent
+from convtune.backends.cpu.threads import quietly, run_together
+from convtune.errors import UnsupportedError
+from convtune.problem import BACKWARD_DATA, BACKWARD_FILTER, NHWC, ROLES, Problem, Shape
+
+_NAME = re.compile(r"(\w+):tile=([1-9]\d{0,11}),threads=([1-9]\d{0,3})x([1-9]\d{0,3})", re.ASCII)
+_NO_BYTES = np.empty(0, np.uint8)
+
+
+class Parameters(NamedTuple):
+    algorithm: str
+    tile: int  # positions
+    position_parts: int
+    channel_parts: int
+
+    @property
+    def name(self) -> str:
+        threads = f"{self.position_parts}x{self.channel_parts}"
+        return f"{self.algorithm}:tile={self.tile},threads={threads}"
+
+    @classmethod
+    def parse(cls, name: str) -> "Parameters":
+        match = _NAME.fullmatch(name)
+        if match is None:
+            raise UnsupportedError(f"{name!r} does not name a CPU algorithm")
+        return cls(match[1], int(match[2]), int(match[3]), int(match[4]))
+
+
+def task_for(algorithm: type[Algorithm], problem: Problem) -> Task | None:
+    """Return the problem as the algorithm would take it, or None if it cannot."""
+    task = Task.of(problem)
+    if task.pass_ == BACKWARD_DATA and BACKWARD_DATA not in algorithm.passes and task.unit_stride:
+        task = task.as_forward()
+    return task if task.pass_ in algorithm.passes and algorithm.applies(task) else None
+
+
+class _Share(NamedTuple):
+    """What one thread does: some tiles, of some groups or written channels."""
+
+    algorithm: Algorithm
+    boxes: Boxes
+    groups: slice
+    channels: slice
+    part: int  # which of the position parts it is
+    buffers: dict[str, slice]
+
+
+class Runner(Candidate):
+    def __init__(
+        self, problem: Problem, algorithm: type[Algorithm], parameters: Parameters
+    ) -> None:
+        task = task_for(algorithm, problem)
+        if task is None:
+            raise UnsupportedError(f"{algorithm.name} does not apply to this problem")
+        self.problem, self.task = problem, task
+        self.name, self.notes = parameters.name, algorithm.notes
+        self.family = f"{algorithm.name}:{parameters.position_parts}x{parameters.channel_parts}"
+        block = algorithm.block(task)
+        self.extent = tile_extent(task.tiled, parameters.tile, parameters.position_parts, block)
+        self._elements = 0
+        self._direct = self._writes_in_place(algorithm)
+        self._shares = self._divide(algorithm, parameters)
+        if task.pass_ == BACKWARD_FILTER:
+            sums = len({share.part for share in self._shares}) - self._direct
+            self._sums = [self._reserve(task.filter_size) for _ in range(sums)]
+            self._spare = self._reserve(task.filter_size * needs_spare(problem.epilogue))
+        self.workspace = self._elements * task.dtype.itemsize
+        self._shapes = [problem.in_memory(shape) for shape in problem.shapes]
+
+    def _writes_in_place(self, algorithm: type[Algorithm]) -> bool:
+        """Tell whether sums can be formed in the result itself. With beta, z may lie there."""
+        task = self.task
+        if task.converts or self.problem.epilogue.beta:
+            return False
+        if task.pass_ == BACKWARD_FILTER:
+            return task.plain_filter
+        return not algorithm.writes_matrix or task.is_matrix(self.extent, task.tiled)
+
+    def _reserve(self, elements: int) -> slice:
+        start = self._elements
+        self._elements += ceil_div(elements, 16) * 16  # no two threads share a cache line
+        return slice(start, start + elements)
+
+    def _divide(self, algorithm: type[Algorithm], parameters: Parameters) -> list[_Share]:
+        count = prod(map(ceil_div, self.task.tiled, self.extent))
+        runs = cuts(count, ceil_div(count, parameters.position_parts))
+        shares = []
+        for task, groups, channels in _channel_parts(self.task, parameters.channel_parts):
+            for part, run in enumerate(runs):
+                worker = algorithm(task, self.extent, run.stop - run.start)
+                sizes = worker.buffers()
+                if task.pass_ != BACKWARD_FILTER:
+                    tile = task.groups * task.written_channels * prod(self.extent)
+                    sizes["values"] = 0 if self._direct else tile
+                    sizes["epilogue"] = tile * needs_spare(self.problem.epilogue)
+                buffers = {name: self._reserve(size) for name, size in sizes.items()}
+                boxes = Boxes(task.tiled, self.extent, run)
+                shares.append(_Share(worker, boxes, groups, channels, part, buffers))
+        return shares
+
+    def run(self, operands: Operands, workspace: Array | None) -> None:
+        memory = (_NO_BYTES if workspace is None else workspace[: self.workspace]).view(
+            self.task.dtype
+        )
+        views = self._views(operands)
+        if self.task.pass_ != BACKWARD_FILTER:
+            run_together([partial(self._tiles, share, views, memory) for share in self._shares])
+            return
+        shape, last = views.result.shape, self.task.channels_last
+        sums = [views.result] * self._direct
+        sums += [dense_filter(memory[place], shape, last) for place in self._sums]
+        run_together([partial(self._partial_sum, s, views, sums, memory) for s in self._shares])
+        quietly(partial(self._total, views, sums, memory))
+
+    def _views(self, operands: Operands) -> Operands:
+        """Return the operands with the axes that ``Task`` describes."""
+        roles = ROLES[self.problem.pass_]
+        first, second, result = map(self._view, operands[:3], roles, self._shapes)
+        if self.problem.pass_ != self.task.pass_:
+            second = _flipped(second.swapaxes(1, 2))
+        bias, z = operands.bias, operands.z
+        if bias is not None:
+            bias = bias.reshape(result.shape[:2] + (1,) * (result.ndim - 2))
+        if z is not None:
+            z = self._view(z, roles[2], self._shapes[2])
+        return Operands(first, second, result, bias, z, operands.alpha, operands.beta)
+
+    def _view(self, array: Floats, role: str, shape: Shape) -> Floats:
+        groups, last = self.task.groups, self.problem.order == NHWC
+        cells = (shape[1:-1] if last else shape[2:]) or (1,)
+        rank = len(cells)
+        if role == "w":
+            grouped = (groups, shape[0] // groups, self.problem.w[1], *cells)
+            w = dense_filter(array.reshape(-1), grouped, last)
+            return _flipped(w) if self.problem.flip else w
+        if last:
+            split = array.reshape(shape[0], *cells, groups, -1)
+            return split.transpose(rank + 1, rank + 2, *range(rank + 1))
+        return array.reshape(shape[0], groups, -1, *cells).transpose(1, 2, 0, *range(3, rank + 3))
+
+    def _tiles(self, share: _Share, views: Operands, memory: Floats) -> None:
+        """Compute a share of y or dx, and finish each tile while it is in the core's cache."""
+        algorithm, scratch = share.algorithm, _scratch(share, memory)
+        compute, activation = getattr(algorithm, self.task.pass_), self.problem.epilogue.activation
+        own = (share.groups, share.channels)
+        w = views.second[share.groups]
+        w = w[:, :, share.channels] if self.task.pass_ == BACKWARD_DATA else w[:, share.channels]
+        source, filters = views.first[share.groups], algorithm.prepare(w, scratch)
+        bias = None if views.bias is None else views.bias[own]
+        for box in share.boxes:
+            result = values = spare = views.result[own + box]
+            if not self._direct:
+                values = algorithm.tile(scratch["values"], result.shape[1], result.shape[2:])
+            if scratch["epilogue"].size:
+                spare = algorithm.tile(scratch["epilogue"], result.shape[1], result.shape[2:])
+            compute(source, filters, box, values, scratch)
+            z = None if views.z is None else views.z[own + box]
+            parts = Operands(None, None, result, bias, z, views.alpha, views.beta)
+            finish(values, parts, activation, spare)
+
+    def _partial_sum(
+        self, share: _Share, views: Operands, sums: list[Floats], memory: Floats
+    ) -> None:
+        own = (share.groups, share.channels)
+        x, dy, dw = views.first[share.groups], views.second[own], sums[share.part][own]
+        getattr(share.algorithm, BACKWARD_FILTER)(x, dy, share.boxes, dw, _scratch(share, memory))
+
+    def _total(self, views: Operands, sums: list[Floats], memory: Floats) -> None:
+        """Add the threads' sums, always in the same order, so that the bits repeat."""
+        total, spare = sums[0], memory[self._spare]
+        for other in sums[1:]:
+            np.add(total, other, out=total)
+        if spare.size:
+            spare = dense_filter(spare, total.shape, self.task.channels_last)
+        finish(total, views, None, spare)
+
+
+def _channel_parts(task: Task, parts: int) -> list[tuple[Task, slice, slice]]:
+    """Divide a task by its groups or, if it has only one, by the channels that it writes."""
+    everything = ALL[0]
+    if task.groups > 1 or parts == 1:
+        runs = cuts(task.groups, ceil_div(task.groups, parts))
+        return [(task._replace(groups=run.stop - run.start), run, everything) for run in runs]
+    runs = cuts(task.written_channels, ceil_div(task.written_channels, parts))
+    if task.pass_ != BACKWARD_DATA:
+        return [(task._replace(filters=run.stop - run.start), everything, run) for run in runs]
+    # Some of the channels of a channels-last filter are no longer one matrix.
+    task = task._replace(
+        plain_filter=task.plain_filter and (task.taps == 1 or not task.channels_last)
+    )
+    return [(task._replace(channels=run.stop - run.start), everything, run) for run in runs]
+
+
+def _scratch(share: _Share, memory: Floats) -> Scratch:
+    return {name: memory[place] for name, place in share.buffers.items()}
+
+
+def _flipped(w: Floats) -> Floats:
+    return w[(slice(None),) * 3 + (slice(None, None, -1),) * (w.ndim - 3)]
