@@ -1,0 +1,161 @@
+"""One GPU as a back end."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convtune.backends.base import Array, Backend, Candidate, Operands
+from convtune.backends.cuda import kernels
+from convtune.backends.cuda.convolution import CudnnCandidate
+from convtune.backends.cuda.cudnn.binding import Handle, cublas_version, version_text
+from convtune.backends.cuda.cudnn.engines import Target
+from convtune.backends.cuda.cudnn.errata import Platform
+from convtune.backends.cuda.cudnn.planner import Built, Planner, typical_scalars
+from convtune.backends.cuda.runtime import Runtime
+from convtune.dtypes import compute_dtype
+from convtune.problem import NHWC, Problem, Shape
+
+# Enough for every pass of a large network, and for the candidates of one search beside them.
+_PLANS_PER_THREAD = 2048
+
+
+class CudaBackend(Backend):
+    def __init__(self, runtime: Runtime, cudnn: Any, index: int) -> None:
+        self.runtime, self.cudnn, self.index = runtime, cudnn, index
+        properties = runtime.properties(index)
+        self.name = f"cuda:{index}"
+        self.total_memory = properties.total_memory
+        self.has_tf32 = properties.capability >= 80
+        self.platform = Platform(cudnn.cudnnGetVersion(), cublas_version(), properties.capability)
+        self.environment = {
+            "device": properties.name,
+            "multiprocessors": str(properties.multiprocessors),
+            "cudnn": version_text(self.platform.cudnn),
+            "cublas": ".".join(map(str, self.platform.cublas)),
+        }
+        self._local = threading.local()
+        self._captured: dict[int, object] = {}
+
+    @property
+    def planner(self) -> Planner:
+        """This thread's planner: neither a handle nor a plan may be shared."""
+        local = self._local
+        if not hasattr(local, "planner"):
+            self.runtime.bind_context(self.index)
+            local.plans = OrderedDict()
+            local.planner = Planner(Target(Handle(self.cudnn)), self.platform)
+        planner: Planner = local.planner
+        return planner
+
+    def thread_plan(self, problem: Problem, name: str, alpha: float, beta: float) -> Built:
+        planner, key = self.planner, (problem, name, alpha, beta)
+        plans: OrderedDict[object, Built] = self._local.plans
+        if key in plans:
+            plans.move_to_end(key)
+            return plans[key]
+        built = plans[key] = planner.build(problem, name, alpha, beta)
+        if len(plans) > _PLANS_PER_THREAD:
+            plans.popitem(last=False)
+        return built
+
+    def candidates(self, problem: Problem, effort: str, limit: int) -> Iterator[Candidate]:
+        for built in self.planner.candidates(problem, every_engine=effort == "exhaustive"):
+            yield CudnnCandidate(self, problem, built)
+
+    def build(self, problem: Problem, name: str) -> Candidate:
+        return CudnnCandidate(
+            self, problem, self.thread_plan(problem, name, *typical_scalars(problem))
+        )
+
+    def time(self, run: Callable[[], None], repeats: int) -> float:
+        def work() -> None:
+            for _ in range(repeats):
+                run()
+
+        return self.runtime.elapsed(work)
+
+    def active(self) -> AbstractContextManager[Any]:
+        return self.runtime.use_device(self.index)
+
+    def capturing(self) -> bool:
+        return self.runtime.capturing()
+
+    def keep_if_capturing(self, resource: object) -> None:
+        """A CUDA graph reuses plans and temporaries at each replay, and never says when it ends."""
+        if self.runtime.capturing():
+            self._captured[id(resource)] = resource
+
+    def release_memory(self) -> None:
+        self.runtime.release_memory()
+
+    def pointer(self, array: Array) -> int:
+        return self.runtime.locate(array)[1]
+
+    def empty(self, shape: Shape, dtype: np.dtype[Any]) -> Array:
+        return self.runtime.empty(shape, dtype)
+
+    def temporary(self, shape: Shape, dtype: np.dtype[Any]) -> Array:
+        array = self.runtime.empty(shape, dtype)
+        self.keep_if_capturing(array)
+        return array
+
+    def upload(self, host: NDArray[Any]) -> Array:
+        return self.runtime.upload(host)
+
+    def download(self, array: Array) -> NDArray[Any]:
+        return self.runtime.download(array)
+
+    def copy(self, target: Array, source: Array) -> None:
+        self.runtime.copy(target, source)
+
+    def fill_bytes(self, array: Array, byte: int) -> None:
+        self.runtime.fill_bytes(array, byte)
+
+    def take(self, flat: Array, indices: NDArray[np.int64]) -> NDArray[Any]:
+        return self.download(self.runtime.take(flat, indices))
+
+    def all_finite(self, flat: Array) -> bool:
+        flag = self.empty((1,), np.dtype(np.uint8))
+        self.fill_bytes(flag, 0)
+        arguments = (*self._pointers(flag, flat), np.int64(flat.size))
+        source = kernels.flag_not_finite(flat.dtype.name)
+        self.runtime.launch(source, "flag_not_finite", flat.size, arguments)
+        return not self.download(flag)[0]
+
+    def overlap(self, a: Array, b: Array) -> bool:
+        (a_start, a_end), (b_start, b_end) = self._bounds(a), self._bounds(b)
+        return a_start < b_end and b_start < a_end
+
+    def sum(self, array: Array, axes: Shape) -> Array:
+        return self.runtime.sum(array, axes, compute_dtype(array.dtype.name))
+
+    def epilogue(self, problem: Problem, operands: Operands) -> None:
+        shape, real = problem.shapes[2], np.dtype(compute_dtype(problem.dtype)).type
+        step = 1 if problem.order == NHWC else prod(shape[2:])
+        arguments = (
+            *self._pointers(operands.result, operands.first, operands.z, operands.bias),
+            real(operands.alpha),
+            real(operands.beta),
+            *map(np.int64, (prod(shape), shape[1], step)),
+        )
+        source = kernels.epilogue(problem.dtype, problem.epilogue.activation)
+        self.runtime.launch(source, "epilogue", prod(shape), arguments)
+
+    def activation_gradient(self, activation: str, saved: Array, dy: Array, result: Array) -> None:
+        arguments = (*self._pointers(result, saved, dy), np.int64(dy.size))
+        source = kernels.activation_gradient(dy.dtype.name, activation)
+        self.runtime.launch(source, "activation_gradient", dy.size, arguments)
+
+    def _pointers(self, *arrays: Array | None) -> list[np.uint64]:
+        return [np.uint64(0 if array is None else self.pointer(array)) for array in arrays]
+
+    def _bounds(self, array: Array) -> tuple[int, int]:
+        reaches = [(n - 1) * step for n, step in zip(array.shape, array.strides, strict=True)]
+        start = self.pointer(array) + sum(reach for reach in reaches if reach < 0)
+        return start, start + sum(map(abs, reaches)) + array.dtype.itemsize

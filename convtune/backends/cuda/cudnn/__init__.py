@@ -1,0 +1,1 @@
+"""Convolutions through cuDNN's graph API."""

@@ -1,0 +1,210 @@
+"""cuDNN's graph API through ctypes: loading, statuses and descriptors."""
+
+import ctypes
+import functools
+import os
+import sys
+from collections.abc import Sequence
+from ctypes import POINTER, byref, c_char_p, c_int, c_int64, c_size_t, c_void_p
+from typing import Any
+
+from convtune.backends.cuda.cudnn.constants import Attr, Kind, Status, Type
+from convtune.errors import DeviceError, OutOfMemoryError
+
+OLDEST_VERSION = 91000
+
+SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
+    "cudnnGetVersion": (c_size_t, []),
+    "cudnnGetCudartVersion": (c_size_t, []),
+    "cudnnGetErrorString": (c_char_p, [c_int]),
+    "cudnnGetLastErrorString": (None, [c_char_p, c_size_t]),
+    "cudnnCreate": (c_int, [POINTER(c_void_p)]),
+    "cudnnDestroy": (c_int, [c_void_p]),
+    "cudnnSetStream": (c_int, [c_void_p, c_void_p]),
+    "cudnnBackendCreateDescriptor": (c_int, [c_int, POINTER(c_void_p)]),
+    "cudnnBackendDestroyDescriptor": (c_int, [c_void_p]),
+    "cudnnBackendFinalize": (c_int, [c_void_p]),
+    "cudnnBackendSetAttribute": (c_int, [c_void_p, c_int, c_int, c_int64, c_void_p]),
+    "cudnnBackendGetAttribute": (
+        c_int,
+        [c_void_p, c_int, c_int, c_int64, POINTER(c_int64), c_void_p],
+    ),
+    "cudnnBackendExecute": (c_int, [c_void_p, c_void_p, c_void_p]),
+}
+
+# Every type that is not listed is an enumeration or an int32.
+_ELEMENTS: dict[Type, Any] = {
+    Type.HANDLE: c_void_p,
+    Type.BOOLEAN: ctypes.c_bool,
+    Type.INT64: c_int64,
+    Type.FLOAT: ctypes.c_float,
+    Type.DOUBLE: ctypes.c_double,
+    Type.VOID_PTR: c_void_p,
+    Type.BACKEND_DESCRIPTOR: c_void_p,
+    Type.CHAR: ctypes.c_char,
+}
+
+_BROKEN_INSTALL = (Status.SUBLIBRARY_VERSION_MISMATCH, Status.SUBLIBRARY_LOADING_FAILED)
+_NO_MEMORY = (
+    Status.INTERNAL_ERROR_HOST_ALLOCATION_FAILED,
+    Status.INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED,
+)
+INSTALL_HINT = "install convtune with its extra cu13 or cu12, whichever your driver supports"
+
+Attributes = dict[Attr, tuple[Type, Any]]
+
+
+class CudnnError(DeviceError):
+    """A cuDNN call returned a status other than success."""
+
+    def __init__(self, message: str, status: int = 0) -> None:
+        super().__init__(message)
+        self.status = status
+
+    @property
+    def unsupported(self) -> bool:
+        return self.status // 1000 == Status.NOT_SUPPORTED // 1000
+
+
+def _load(name: str, title: str) -> Any:
+    """Return the copy of a library that the process has loaded already, or else the wheel's."""
+    try:
+        from cuda.pathfinder import load_nvidia_dynamic_lib
+
+        return ctypes.CDLL(load_nvidia_dynamic_lib(name).abs_path)
+    except (ImportError, OSError, RuntimeError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise DeviceError(f"{title} was not found ({reason}); {INSTALL_HINT}") from error
+
+
+@functools.cache
+def load_library() -> Any:
+    # Some engines call cuBLAS, which cuDNN can find in a wheel only once it is loaded.
+    cublas_version()
+    library = _load("cudnn", "cuDNN")
+    library.cudnnGetVersion.restype = c_size_t
+    check_version(library.cudnnGetVersion())
+    for name, (result, arguments) in SIGNATURES.items():
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, arguments
+    return library
+
+
+@functools.cache
+def cublas_version() -> tuple[int, ...]:
+    library, parts = _load("cublas", "cuBLAS"), [c_int(), c_int(), c_int()]
+    for index, part in enumerate(parts):
+        library.cublasGetProperty(index, byref(part))
+    return tuple(part.value for part in parts)
+
+
+def version_text(version: int) -> str:
+    scale = 10000 if version >= 90000 else 1000
+    return f"{version // scale}.{version % scale // 100}.{version % 100}"
+
+
+def check_version(version: int) -> None:
+    if version < OLDEST_VERSION:
+        raise DeviceError(
+            f"cuDNN {version_text(version)} is loaded, and convtune needs 9.10 or later; upgrade "
+            "nvidia-cudnn-cu13 or nvidia-cudnn-cu12, or the PyTorch release that pins it"
+        )
+
+
+def check(library: Any, status: int, action: str) -> None:
+    if status == Status.SUCCESS:
+        return
+    detail = ctypes.create_string_buffer(1024)
+    library.cudnnGetLastErrorString(detail, len(detail))
+    name = library.cudnnGetErrorString(status).decode()
+    message = f"cuDNN could not {action}: {name} {detail.value.decode(errors='replace')}".strip()
+    if status in _BROKEN_INSTALL:
+        raise DeviceError(f"{message}; its libraries are mixed or incomplete: run convtune doctor")
+    if status in _NO_MEMORY:
+        raise OutOfMemoryError(message)
+    raise CudnnError(message, status)
+
+
+class _Owned:
+    """A native object that is destroyed with its Python owner."""
+
+    _destructor: str
+
+    def __init__(self, library: Any) -> None:
+        self.library = library
+        self.pointer = c_void_p()
+        self._process = os.getpid()
+
+    def __del__(self, exiting: Any = sys.is_finalizing, process: Any = os.getpid) -> None:
+        # The driver may be gone when the interpreter exits, and a forked child never had it.
+        if self.pointer and not exiting() and process() == self._process:
+            getattr(self.library, self._destructor)(self.pointer)
+
+
+class Handle(_Owned):
+    """A cuDNN context on the device that is current as it is made. It serves one thread."""
+
+    _destructor = "cudnnDestroy"
+
+    def __init__(self, library: Any) -> None:
+        super().__init__(library)
+        check(library, library.cudnnCreate(byref(self.pointer)), "start")
+
+
+class Descriptor(_Owned):
+    """A back-end descriptor. With attributes it is finalized; without, cuDNN fills it."""
+
+    _destructor = "cudnnBackendDestroyDescriptor"
+
+    def __init__(self, library: Any, kind: Kind, attributes: Attributes | None = None) -> None:
+        super().__init__(library)
+        self._parts: list[_Owned] = []
+        status = library.cudnnBackendCreateDescriptor(kind, byref(self.pointer))
+        check(library, status, f"create {kind.name}")
+        if attributes is None:
+            return
+        for attribute, (type_, value) in attributes.items():
+            self._set(attribute, type_, value)
+        check(library, library.cudnnBackendFinalize(self.pointer), f"finalize {kind.name}")
+
+    def _set(self, attribute: Attr, type_: Type, value: Any) -> None:
+        values = list(value) if isinstance(value, list | tuple | bytes) else [value]
+        # cuDNN may keep pointers to the parts, so they live as long as this descriptor.
+        self._parts += [part for part in values if isinstance(part, _Owned)]
+        plain = [part.pointer if isinstance(part, _Owned) else part for part in values]
+        # The spare element ends a string.
+        array = (_ELEMENTS.get(type_, c_int) * (len(plain) + 1))(*plain)
+        status = self.library.cudnnBackendSetAttribute(
+            self.pointer, attribute, type_, len(plain), array
+        )
+        check(self.library, status, f"set {attribute.name}")
+
+    def _get(self, attribute: Attr, type_: Type, room: int, array: Any) -> int:
+        count = c_int64()
+        status = self.library.cudnnBackendGetAttribute(
+            self.pointer, attribute, type_, room, byref(count), array
+        )
+        check(self.library, status, f"read {attribute.name}")
+        return count.value
+
+    def count(self, attribute: Attr, type_: Type) -> int:
+        return self._get(attribute, type_, 0, None)
+
+    def numbers(self, attribute: Attr, type_: Type, room: int) -> Sequence[int]:
+        array = (_ELEMENTS.get(type_, c_int) * room)()
+        return list(array[: self._get(attribute, type_, room, array)])
+
+    def number(self, attribute: Attr, type_: Type = Type.INT64) -> int:
+        return self.numbers(attribute, type_, 1)[0]
+
+    def text(self, attribute: Attr) -> str:
+        buffer = ctypes.create_string_buffer(self.count(attribute, Type.CHAR) + 1)
+        self._get(attribute, Type.CHAR, len(buffer), buffer)
+        return buffer.value.decode()
+
+    def descriptors(self, attribute: Attr, kind: Kind, room: int) -> list["Descriptor"]:
+        if room == 0:
+            return []
+        parts = [Descriptor(self.library, kind) for _ in range(room)]
+        array = (c_void_p * room)(*(part.pointer for part in parts))
+        return parts[: self._get(attribute, Type.BACKEND_DESCRIPTOR, room, array)]

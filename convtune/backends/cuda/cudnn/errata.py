@@ -1,0 +1,49 @@
+"""Engines that must not run, and notes that cuDNN omits.
+
+An illegal access ends the CUDA context, so these cannot be left for verification to find.
+The list comes from the workarounds of other frameworks, and is not complete.
+"""
+
+from typing import NamedTuple
+
+from convtune.backends.base import NONDETERMINISTIC
+from convtune.problem import BACKWARD_DATA, BACKWARD_FILTER, FORWARD, Problem
+
+
+class Platform(NamedTuple):
+    cudnn: int  # 91002 for 9.10.2
+    cublas: tuple[int, ...]
+    capability: int  # 90 for sm_90
+
+
+def known_fault(platform: Platform, problem: Problem, engine: int) -> str | None:
+    """Return why an engine may not run the problem as cuDNN is given it, if there is a reason."""
+    kind = (problem.pass_, len(problem.stride), engine)
+    if kind == (FORWARD, 3, 23) and 90800 <= platform.cudnn < 91500:
+        return "engine 23 gives wrong 3-D results in cuDNN 9.8 to 9.14"
+    if kind == (BACKWARD_DATA, 3, 23):
+        return "engine 23 is unsafe for 3-D backward-data"
+    if engine in (58, 63) and platform.capability == 120 and platform.cublas < (13, 6, 1):
+        return f"engine {engine} makes illegal accesses on sm_120 with cuBLAS before 13.6.1"
+    # A signal may also come as an image of one row or one column.
+    long_axes = sum(size > 1 for size in problem.y[2:])
+    unequal = any(before != after for before, after in problem.padding)
+    if problem.pass_ == BACKWARD_FILTER and long_axes <= 1 and unequal:
+        return "1-D backward-filter ignores the padding after"
+    return None
+
+
+def missing_notes(platform: Platform, problem: Problem, engine: int) -> tuple[str, ...]:
+    unmarked = problem.pass_ == FORWARD and engine == 5 and platform.capability == 86
+    return (NONDETERMINISTIC,) if unmarked and platform.cudnn < 92400 else ()
+
+
+def forbidden_note(problem: Problem, notes: tuple[str, ...]) -> str | None:
+    """Return why an engine's arithmetic is not what the problem asks for, if it is not."""
+    for note in ("down_convert_inputs", "reduced_precision_reduction"):
+        if note in notes:
+            return f"the engine has the note {note}"
+    # cuDNN has no switch for TF32: it is what tensor cores do with float32.
+    if problem.dtype == "float32" and not problem.tf32 and "tensor_core" in notes:
+        return "the engine uses TF32, and allow_tf32 is off"
+    return None

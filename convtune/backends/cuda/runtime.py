@@ -1,0 +1,104 @@
+"""Every use of CuPy: all that needs a real GPU, apart from cuDNN's handle and launch."""
+
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convtune.backends.base import Array
+from convtune.problem import Shape
+
+_THREADS_PER_BLOCK = 256
+_MOST_BLOCKS = 2**16
+
+
+class Properties(NamedTuple):
+    name: str
+    capability: int  # 90 for sm_90
+    multiprocessors: int
+    total_memory: int
+
+
+class Runtime:
+    """Each method works on the current device and its current stream."""
+
+    def __init__(self) -> None:
+        import cupy
+
+        self._cupy = cupy
+        self._kernel = functools.cache(cupy.RawKernel)
+        self.array_type: type = cupy.ndarray
+
+    def device_count(self) -> int:
+        return int(self._cupy.cuda.runtime.getDeviceCount())
+
+    def properties(self, index: int) -> Properties:
+        found = self._cupy.cuda.runtime.getDeviceProperties(index)
+        capability = 10 * found["major"] + found["minor"]
+        name = found["name"].decode()
+        return Properties(name, capability, found["multiProcessorCount"], found["totalGlobalMem"])
+
+    def use_device(self, index: int) -> AbstractContextManager[Any]:
+        device: AbstractContextManager[Any] = self._cupy.cuda.Device(index)
+        return device
+
+    def bind_context(self, index: int) -> None:
+        """Give a new thread its context. Entering the device that is current does not."""
+        self._cupy.cuda.runtime.setDevice(index)
+
+    def stream(self) -> int:
+        return int(self._cupy.cuda.get_current_stream().ptr)
+
+    def capturing(self) -> bool:
+        stream = self._cupy.cuda.get_current_stream()
+        # The legacy stream cannot capture, and asking it during another's capture is an error.
+        return bool(stream.ptr > 1 and stream.is_capturing())
+
+    def elapsed(self, work: Callable[[], None]) -> float:
+        """Return the seconds that the device spends on what ``work`` enqueues."""
+        cuda = self._cupy.cuda
+        start, end = cuda.Event(), cuda.Event()
+        start.record()
+        work()
+        end.record()
+        end.synchronize()
+        return float(cuda.get_elapsed_time(start, end)) / 1000
+
+    def locate(self, array: Array) -> tuple[int, int]:
+        """Return an array's device and pointer."""
+        data = array.data
+        return data.device_id, data.ptr
+
+    def empty(self, shape: Shape, dtype: np.dtype[Any]) -> Array:
+        return self._cupy.empty(shape, dtype)
+
+    def release_memory(self) -> None:
+        """CuPy's pool keeps freed blocks, where no other library can reach them."""
+        self._cupy.get_default_memory_pool().free_all_blocks(self._cupy.cuda.get_current_stream())
+
+    def upload(self, host: NDArray[Any]) -> Array:
+        return self._cupy.asarray(host)
+
+    def download(self, array: Array) -> NDArray[Any]:
+        host: NDArray[Any] = self._cupy.asnumpy(array)
+        return host
+
+    def copy(self, target: Array, source: Array) -> None:
+        self._cupy.copyto(target, source)
+
+    def fill_bytes(self, array: Array, byte: int) -> None:
+        array.data.memset_async(byte, array.nbytes, self._cupy.cuda.get_current_stream())
+
+    def take(self, flat: Array, indices: NDArray[np.int64]) -> Array:
+        return flat.take(self._cupy.asarray(indices))
+
+    def sum(self, array: Array, axes: Shape, dtype: str) -> Array:
+        return array.sum(axis=axes, dtype=dtype).astype(array.dtype, copy=False)
+
+    def launch(self, source: str, name: str, count: int, arguments: tuple[Any, ...]) -> None:
+        """Run a kernel whose threads stride over ``count`` items. Arguments are NumPy scalars."""
+        blocks = min(-(-count // _THREADS_PER_BLOCK), _MOST_BLOCKS)
+        self._kernel(source, name)((blocks,), (_THREADS_PER_BLOCK,), arguments)
