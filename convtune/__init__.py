@@ -1,0 +1,60 @@
+"""cuDNN and CPU convolutions that are tuned once and remembered."""
+
+from convtune.backends import devices
+from convtune.config import configure, settings
+from convtune.conv import (
+    conv_backward_bias,
+    conv_backward_data,
+    conv_backward_filter,
+    conv_forward,
+    conv_transpose,
+)
+from convtune.counters import stats
+from convtune.descriptors import ConvolutionDescriptor, FilterDescriptor, TensorDescriptor
+from convtune.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    CacheMissError,
+    CacheWarning,
+    ConvtuneError,
+    DeviceError,
+    OutOfMemoryError,
+    TuningError,
+    TuningWarning,
+)
+from convtune.gradients import vjp
+from convtune.plan import Plan, plan_backward_data, plan_backward_filter, plan_forward
+from convtune.tuning.choice import Measurement, choose
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ArgumentError",
+    "ArgumentTypeError",
+    "CacheMissError",
+    "CacheWarning",
+    "ConvolutionDescriptor",
+    "ConvtuneError",
+    "DeviceError",
+    "FilterDescriptor",
+    "Measurement",
+    "OutOfMemoryError",
+    "Plan",
+    "TensorDescriptor",
+    "TuningError",
+    "TuningWarning",
+    "choose",
+    "configure",
+    "conv_backward_bias",
+    "conv_backward_data",
+    "conv_backward_filter",
+    "conv_forward",
+    "conv_transpose",
+    "devices",
+    "plan_backward_data",
+    "plan_backward_filter",
+    "plan_forward",
+    "settings",
+    "stats",
+    "vjp",
+]

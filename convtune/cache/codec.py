@@ -1,0 +1,124 @@
+"""Entries as JSON. Reading trusts nothing, and raises ``ValueError`` that names the field."""
+
+import json
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+from convtune.cache.entry import Entry, Rejection, Search, merge
+from convtune.config import EFFORTS
+from convtune.errors import ConvtuneError
+from convtune.problem import PASSES
+from convtune.tuning.choice import Measurement
+
+FORMAT = 1
+_T = TypeVar("_T")
+_KINDS = {str: "text", int: "an integer", float: "a number", list: "a list", dict: "an object"}
+
+
+def lines(entry: Entry) -> Iterator[dict[str, Any]]:
+    """Yield one object for each search, which says all about it."""
+    for search in entry.searches:
+        yield _head(entry) | _search(search)
+
+
+def encode(entry: Entry) -> bytes:
+    record = _head(entry) | {"searches": [_search(search) for search in entry.searches]}
+    return json.dumps(record, separators=(",", ":")).encode()
+
+
+def decode(data: bytes) -> Entry:
+    try:
+        record = json.loads(data)
+    except RecursionError:
+        raise ValueError("the nesting is too deep") from None
+    return read_entry(record, _field(record, "searches", list))
+
+
+def read_entry(head: Any, searches: list[Any]) -> Entry:
+    """Return an entry in its one canonical form, from its head and its searches."""
+    environment = _field(head, "environment", dict)
+    for name in ("device", *environment):
+        _field(environment, name, str)
+    pass_ = _field(head, "pass", str)
+    if pass_ not in PASSES:
+        raise ValueError(f"pass is {pass_[:40]!r}; expected one of {', '.join(PASSES)}")
+    entry = Entry.blank(environment, pass_, _field(head, "problem", str))._replace(
+        generation=_count(head, "generation", 0),
+        searches=tuple(map(_read_search, searches)),
+        rejections=tuple(map(_read_rejection, _field(head, "rejections", list, []))),
+    )
+    return merge(entry, entry)
+
+
+def _head(entry: Entry) -> dict[str, Any]:
+    return {
+        "environment": dict(entry.environment),
+        "pass": entry.pass_,
+        "problem": entry.problem,
+        "generation": entry.generation,
+        "rejections": [rejection._asdict() for rejection in entry.rejections],
+    }
+
+
+def _search(search: Search) -> dict[str, Any]:
+    return {
+        "effort": search.effort,
+        "workspace_limit": search.workspace_limit,
+        "measurements": [vars(m) | {"notes": list(m.notes)} for m in search.measurements],
+        "skipped": dict(search.skipped),
+    }
+
+
+def _field(record: Any, name: str, kind: type[_T], default: _T | None = None) -> _T:
+    if not isinstance(record, dict):
+        raise ValueError(f"expected an object with {name!r}")
+    value = record.get(name, default)
+    if kind is float and type(value) is int and abs(value) < 2**63:
+        value = float(value)
+    if type(value) is not kind:
+        found = repr(value)[:40] if name in record else "missing"
+        raise ValueError(f"{name[:40]!r} is {found}; expected {_KINDS[kind]}")
+    return value
+
+
+def _count(record: Any, name: str, default: int | None = None) -> int:
+    value = _field(record, name, int, default)
+    if not 0 <= value < 2**63:
+        raise ValueError(f"{name!r} is {str(value)[:40]}; expected 0 to 2**63")
+    return value
+
+
+def _read_rejection(record: Any) -> Rejection:
+    return Rejection(
+        _field(record, "algorithm", str), _field(record, "reason", str), _count(record, "verifier")
+    )
+
+
+def _read_search(record: Any) -> Search:
+    effort = _field(record, "effort", str, "normal")
+    if effort not in EFFORTS:
+        raise ValueError(f"effort is {effort[:40]!r}; expected one of {', '.join(EFFORTS)}")
+    limit = None if record.get("workspace_limit") is None else _count(record, "workspace_limit")
+    measurements = tuple(map(_read_measurement, _field(record, "measurements", list)))
+    if not measurements:
+        raise ValueError("'measurements' is empty")
+    skipped = _field(record, "skipped", dict, {})
+    reasons = tuple(sorted((name, _field(skipped, name, str)) for name in skipped))
+    return Search(effort, limit, measurements, reasons)
+
+
+def _read_measurement(record: Any) -> Measurement:
+    notes = _field(record, "notes", list, [])
+    if not all(type(note) is str for note in notes):
+        raise ValueError("'notes' must all be text")
+    try:
+        return Measurement(
+            _field(record, "algorithm", str),
+            _field(record, "time", float) + 0.0,  # -0.0 would equal 0.0, with other bytes
+            _field(record, "workspace", int),
+            _field(record, "spread", float, 0.0) + 0.0,
+            _field(record, "samples", int, 1),
+            tuple(notes),
+        )
+    except ConvtuneError as error:
+        raise ValueError(str(error)) from None

@@ -1,0 +1,136 @@
+"""The SQLite file, in sqlitedict's table format.
+
+Every operation opens its own connection, so that none is shared by threads or crosses a fork.
+The rollback journal is kept, because a write-ahead log fails on NFS.
+"""
+
+import os
+import sqlite3
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+from convtune.cache.codec import FORMAT
+
+FILE_NAME = "cache.sqlite"
+_SCHEMA = "CREATE TABLE IF NOT EXISTS entries (key TEXT PRIMARY KEY, value BLOB)"
+_ROWS = "SELECT CAST(key AS BLOB), CAST(value AS BLOB) FROM entries"
+_STORE = "INSERT OR REPLACE INTO entries VALUES (?, ?)"
+
+# A child would inherit SQLite's record of a lock that no thread of its own will release.
+_open = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_open.acquire, after_in_parent=_open.release, after_in_child=_open.release
+    )
+
+
+class RuinedError(OSError):
+    """The file was no usable database, and has been set aside."""
+
+
+class Table:
+    """The entries, within one connection."""
+
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        self._connection = connection
+
+    def get(self, key: str) -> bytes | None:
+        row = self._connection.execute(f"{_ROWS} WHERE key = ?", (key,)).fetchone()
+        return None if row is None else row[1] or b""
+
+    def put(self, key: str, value: bytes) -> None:
+        self._connection.execute(_STORE, (key, value))
+
+    def keys(self) -> list[str]:
+        rows = self._connection.execute("SELECT CAST(key AS BLOB) FROM entries")
+        return [(key or b"").decode(errors="replace") for (key,) in rows]
+
+    def rows(self) -> Iterator[tuple[str, bytes]]:
+        for key, value in self._connection.execute(f"{_ROWS} ORDER BY key"):
+            yield (key or b"").decode(errors="replace"), value or b""
+
+
+class Database:
+    """Its operations raise ``OSError``, whatever went wrong."""
+
+    def __init__(self, folder: Path) -> None:
+        self.path = folder / FILE_NAME
+
+    @contextmanager
+    def reading(self, wait: float) -> Iterator[Table | None]:
+        """Give the table, or None if there is none yet. Nothing is created."""
+        if not self.path.exists():
+            yield None
+            return
+        with self._connect("rw", wait) as connection:  # SQLite falls back to read-only
+            found = connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'entries'")
+            yield Table(connection) if found.fetchone() else None
+
+    @contextmanager
+    def writing(self, wait: float) -> Iterator[Table]:
+        """Give the table within a transaction that excludes other writers from its start."""
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with self._connect("rwc", wait) as connection:
+            connection.execute("BEGIN IMMEDIATE")
+            connection.execute(_SCHEMA)
+            connection.execute(f"PRAGMA user_version = {FORMAT}")
+            yield Table(connection)
+            connection.execute("COMMIT")
+
+    @contextmanager
+    def _connect(self, mode: str, wait: float) -> Iterator[sqlite3.Connection]:
+        with _open:
+            identity = _identity(self.path)
+            try:
+                with closing(_connection(self.path, mode, wait)) as connection:
+                    (version,) = connection.execute("PRAGMA user_version").fetchone()
+                    if version > FORMAT:
+                        raise OSError(
+                            f"it has format {version}, from a newer convtune than this one"
+                        )
+                    yield connection
+            except sqlite3.Error as error:
+                code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+                if code not in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+                    raise OSError(str(error)) from error
+                raise self._set_aside(identity, error, wait) from error
+
+    def _set_aside(self, identity: int | None, error: Exception, wait: float) -> RuinedError:
+        if _identity(self.path) != identity:
+            return RuinedError(f"{error}; another process has replaced the file")
+        ruin = self.path.with_name(f"{FILE_NAME}.damaged-{time.time_ns()}-{os.getpid()}")
+        self.path.rename(ruin)
+        rows = _salvage(ruin)
+        if rows:
+            with self.writing(wait) as table:
+                for key, value in rows:
+                    table.put(key, value)
+        return RuinedError(
+            f"{error}; the file is kept as {ruin.name}, and {len(rows)} entries were saved from it"
+        )
+
+
+def _connection(path: Path, mode: str, wait: float) -> sqlite3.Connection:
+    return sqlite3.connect(f"{path.as_uri()}?mode={mode}", wait, isolation_level=None, uri=True)
+
+
+def _identity(path: Path) -> int | None:
+    with suppress(OSError):
+        return path.stat().st_ino
+    return None
+
+
+def _salvage(path: Path) -> list[tuple[str, bytes]]:
+    """Return the rows that can be read from either end of a damaged table."""
+    rows = {}
+    for direction in ("ASC", "DESC"):
+        with suppress(sqlite3.Error, ValueError), closing(_connection(path, "ro", 0)) as connection:
+            # With this, SQLite reads a file that is shorter than its header says.
+            connection.execute("PRAGMA writable_schema = ON")
+            for key, value in connection.execute(f"{_ROWS} ORDER BY rowid {direction}"):
+                if key and value:
+                    rows[key.decode()] = value
+    return list(rows.items())

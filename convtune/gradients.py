@@ -1,0 +1,52 @@
+"""Vector-Jacobian products: a function's result, and a function that gives its gradients."""
+
+from collections.abc import Callable, Iterable
+from inspect import signature
+from typing import Any
+
+from convtune.conv import conv_forward, conv_transpose
+from convtune.conv_gradients import forward_rule, transpose_rule
+from convtune.errors import ArgumentError, ArgumentTypeError
+
+Gradients = dict[str, Any]
+Pullback = Callable[[Any], Gradients]
+# A rule takes the function's arguments by name, and the names whose gradients are wanted.
+Rule = Callable[[dict[str, Any], tuple[str, ...]], tuple[Any, Pullback]]
+
+_RULES: dict[Callable[..., Any], tuple[Rule, tuple[str, ...]]] = {
+    conv_forward: (forward_rule, ("x", "w", "bias", "z")),
+    conv_transpose: (transpose_rule, ("x", "w", "bias")),
+}
+
+
+def vjp(
+    function: Callable[..., Any], /, *args: Any, wrt: Iterable[str] | None = None, **kwargs: Any
+) -> tuple[Any, Pullback]:
+    """Return ``function(*args, **kwargs)`` and its pullback.
+
+    The pullback takes the gradient of the result, and returns that of each array argument, or
+    of those named in ``wrt``. It refers to the arguments and the result: leave them unchanged.
+    """
+    if not callable(function) or function not in _RULES:
+        known = ", ".join(known.__name__ for known in _RULES)
+        raise ArgumentTypeError(f"vjp has no rule for {function!r}; expected one of {known}")
+    rule, arrays = _RULES[function]
+    try:
+        bound = signature(function).bind(*args, **kwargs)
+    except TypeError as error:
+        raise ArgumentTypeError(f"{function.__name__}: {error}") from None
+    bound.apply_defaults()
+    if bound.arguments.get("out") is not None:
+        raise ArgumentError("vjp takes no out: it could overwrite what the pullback needs")
+    present = tuple(name for name in arrays if bound.arguments[name] is not None)
+    return rule(bound.arguments, _wanted(wrt, present))
+
+
+def _wanted(wrt: Iterable[str] | None, present: tuple[str, ...]) -> tuple[str, ...]:
+    if wrt is None:
+        return present
+    names = list(wrt) if isinstance(wrt, Iterable) and not isinstance(wrt, str) else [wrt]
+    for name in names:
+        if not isinstance(name, str) or name not in present:
+            raise ArgumentError(f"wrt has {name!r}; the array arguments are {', '.join(present)}")
+    return tuple(name for name in present if name in names)

@@ -1,0 +1,265 @@
+"""Plans: a problem with its algorithm chosen, ready to be called many times."""
+
+from typing import Any
+
+from convtune import backends, config
+from convtune.arguments import (
+    LAYOUT,
+    MODE,
+    ONE,
+    ZERO,
+    activation_name,
+    check_destination,
+    convolution,
+    describe_all,
+    residual_scale,
+    scalar,
+)
+from convtune.arrays import Description, check_layout, describe, from_logical, to_logical
+from convtune.backends.base import Array, Backend, Operands
+from convtune.calls import NAMES, Call, Request, bind, resolve
+from convtune.descriptors import (
+    ConvolutionDescriptor,
+    FilterDescriptor,
+    TensorDescriptor,
+    checked_shape,
+)
+from convtune.dtypes import numpy_dtype
+from convtune.errors import ArgumentError, ArgumentTypeError
+from convtune.execution import execute
+from convtune.problem import BACKWARD_DATA, BACKWARD_FILTER, FORWARD, Shape, dense_strides
+from convtune.tuning.choice import Measurement
+from convtune.tuning.selection import Selection, forced
+from convtune.tuning.tuner import select
+
+_Descriptor = TensorDescriptor | FilterDescriptor
+
+
+class Plan:
+    """Holds no array, and any thread may call it. Make one with ``plan_forward`` and its kin."""
+
+    def __init__(self, call: Call, selection: Selection, alpha: float, beta: float) -> None:
+        self._call, self._selection = call, selection
+        self._alpha, self._beta = alpha, beta
+
+    @property
+    def algorithm(self) -> str:
+        return self._selection.candidate.name
+
+    @property
+    def workspace(self) -> int:
+        """The bytes that each call allocates beside its result."""
+        return self._selection.candidate.workspace
+
+    @property
+    def measurements(self) -> tuple[Measurement, ...]:
+        """The search that the choice was made from; empty if nothing was timed."""
+        return self._selection.measurements
+
+    @property
+    def source(self) -> str:
+        """``"tuned"``, ``"cache"``, ``"heuristic"`` or ``"forced"``."""
+        return self._selection.source
+
+    def __repr__(self) -> str:
+        return f"<Plan {self._call.problem} on {self._call.backend.name}: {self.algorithm}>"
+
+    def _run(self, first: Array, second: Array, bias: Array, z: Array, out: Array) -> Array:
+        call = self._call
+        binding = bind(call, *describe_all(call.names, first, second, bias, z, out))
+        check_destination(out, z, self._beta)
+        with call.backend.active():
+            given = Operands(first, second, out, bias, z, self._alpha, self._beta)
+            return execute(binding, self._selection, given)
+
+
+class ForwardPlan(Plan):
+    _takes_z = False
+
+    def __call__(
+        self,
+        x: Array,
+        w: Array,
+        bias: Array | None = None,
+        z: Array | None = None,
+        out: Array | None = None,
+    ) -> Array:
+        if (bias is not None) != self._call.problem.epilogue.bias:
+            made = "with a bias, and none was given" if bias is None else "without a bias"
+            raise ArgumentError(f"this plan was made {made}")
+        if z is not None and not self._takes_z:
+            raise ArgumentError("this plan was made without z or beta, and would ignore z")
+        return self._run(x, w, bias, z, out)
+
+
+class BackwardDataPlan(Plan):
+    def __call__(self, dy: Array, w: Array, out: Array | None = None) -> Array:
+        return self._run(dy, w, None, None, out)
+
+
+class BackwardFilterPlan(Plan):
+    def __call__(self, x: Array, dy: Array, out: Array | None = None) -> Array:
+        return self._run(x, dy, None, None, out)
+
+
+def plan_forward(
+    x: Array | TensorDescriptor,
+    w: Array | FilterDescriptor,
+    conv: ConvolutionDescriptor | None = None,
+    *,
+    algorithm: str | None = None,
+    device: str | None = None,
+    bias: Array | TensorDescriptor | None = None,
+    activation: str | None = None,
+    z: Array | TensorDescriptor | None = None,
+    alpha: float = 1.0,
+    beta: float | None = None,
+    padding: Any = ZERO,
+    stride: Any = ONE,
+    dilation: Any = ONE,
+    groups: int = ONE,
+    mode: str = MODE,
+    layout: str = LAYOUT,
+    out: Array | TensorDescriptor | None = None,
+) -> ForwardPlan:
+    """Plan ``conv_forward`` for arrays or descriptors. ``algorithm`` forces one candidate."""
+    conv = convolution(conv, padding, stride, dilation, groups, mode)
+    given = Operands(x, w, out, bias, z, scalar(alpha, "alpha"), residual_scale(beta, z))
+    call = _settle(FORWARD, conv, layout, device, given, None, activation_name(activation))
+    plan = ForwardPlan(call, _choose(call, algorithm), given.alpha, given.beta)
+    plan._takes_z = z is not None or beta is not None
+    return plan
+
+
+def plan_backward_data(
+    dy: Array | TensorDescriptor,
+    w: Array | FilterDescriptor,
+    x_shape: Shape,
+    conv: ConvolutionDescriptor | None = None,
+    *,
+    algorithm: str | None = None,
+    device: str | None = None,
+    alpha: float = 1.0,
+    beta: float = 0.0,
+    padding: Any = ZERO,
+    stride: Any = ONE,
+    dilation: Any = ONE,
+    groups: int = ONE,
+    mode: str = MODE,
+    layout: str = LAYOUT,
+    out: Array | TensorDescriptor | None = None,
+) -> BackwardDataPlan:
+    """Plan ``conv_backward_data`` for arrays or descriptors."""
+    conv = convolution(conv, padding, stride, dilation, groups, mode)
+    given = Operands(dy, w, out, None, None, scalar(alpha, "alpha"), scalar(beta, "beta"))
+    call = _settle(BACKWARD_DATA, conv, layout, device, given, checked_shape(x_shape, "x_shape"))
+    return BackwardDataPlan(call, _choose(call, algorithm), given.alpha, given.beta)
+
+
+def plan_backward_filter(
+    x: Array | TensorDescriptor,
+    dy: Array | TensorDescriptor,
+    w_shape: Shape,
+    conv: ConvolutionDescriptor | None = None,
+    *,
+    algorithm: str | None = None,
+    device: str | None = None,
+    alpha: float = 1.0,
+    beta: float = 0.0,
+    padding: Any = ZERO,
+    stride: Any = ONE,
+    dilation: Any = ONE,
+    groups: int = ONE,
+    mode: str = MODE,
+    layout: str = LAYOUT,
+    out: Array | FilterDescriptor | None = None,
+) -> BackwardFilterPlan:
+    """Plan ``conv_backward_filter`` for arrays or descriptors."""
+    conv = convolution(conv, padding, stride, dilation, groups, mode)
+    given = Operands(x, dy, out, None, None, scalar(alpha, "alpha"), scalar(beta, "beta"))
+    call = _settle(BACKWARD_FILTER, conv, layout, device, given, checked_shape(w_shape, "w_shape"))
+    return BackwardFilterPlan(call, _choose(call, algorithm), given.alpha, given.beta)
+
+
+def _choose(call: Call, algorithm: str | None) -> Selection:
+    if not isinstance(algorithm, str | None):
+        raise ArgumentTypeError(f"algorithm is a {type(algorithm).__name__}; expected its name")
+    with call.backend.active():
+        if algorithm is None or call.problem.empty:
+            return select(call.backend, call.problem, config.current())
+        return forced(call.backend, call.problem, config.current(), algorithm)
+
+
+def _settle(
+    pass_: str,
+    conv: ConvolutionDescriptor,
+    layout: str,
+    device: str | None,
+    given: Operands,
+    shape: Shape | None,
+    activation: str | None = None,
+) -> Call:
+    names = NAMES[pass_]
+    parts = dict(
+        zip(
+            (*names, "bias", "z", "out"),
+            (*given[:2], given.bias, given.z, given.result),
+            strict=True,
+        )
+    )
+    layout, backend = _layout(parts, layout), _backend(parts, device)
+    # Beside an x without a batch axis, z, dy and out have none either.
+    rank = len(
+        shape
+        if pass_ == BACKWARD_FILTER and shape is not None
+        else getattr(given.second, "shape", ())
+    )
+    arrays = [
+        _describe_descriptor(part, backend, rank)
+        if isinstance(part, _Descriptor)
+        else None
+        if part is None and name not in names
+        else describe(part, name)
+        for name, part in parts.items()
+    ]
+    tf32 = config.current().allow_tf32
+    request = Request(
+        pass_, conv, layout, shape, given.alpha != 1, given.beta != 0, activation, tf32, names
+    )
+    return resolve(request, *arrays).call
+
+
+def _layout(parts: dict[str, Any], layout: str) -> str:
+    """Descriptors bring their own layout, so the keyword may be left out."""
+    stated = {} if layout is LAYOUT else {"layout": check_layout(layout)}
+    stated |= {
+        k: part.layout for k, part in parts.items() if isinstance(part, _Descriptor) and k != "bias"
+    }
+    if len(set(stated.values())) > 1:
+        listing = ", ".join(f"{name} says {value}" for name, value in stated.items())
+        raise ArgumentError(f"a convolution has one layout, but {listing}")
+    return next(iter(stated.values()), check_layout(layout))
+
+
+def _backend(parts: dict[str, Any], device: str | None) -> Backend:
+    arrays = {
+        k: part
+        for k, part in parts.items()
+        if part is not None and not isinstance(part, _Descriptor)
+    }
+    found = {name: describe(array, name)[3] for name, array in arrays.items()}
+    if device is None:
+        return next(iter(found.values()), backends.host())
+    backend = backends.by_name(device)
+    for name, other in found.items():
+        if other is not backend:
+            raise ArgumentError(f"device is {device!r}, but {name} is on {other.name}")
+    return backend
+
+
+def _describe_descriptor(part: _Descriptor, backend: Backend, rank: int) -> Description:
+    """Describe the dense, aligned array that a descriptor stands for."""
+    dtype, batched = numpy_dtype(part.dtype), len(part.shape) == rank and rank > 1
+    steps = dense_strides(to_logical(part.shape, part.layout, batched), part.order)
+    strides = tuple(step * dtype.itemsize for step in from_logical(steps, part.layout, batched))
+    return part.shape, strides, dtype, backend, True

@@ -1,0 +1,1 @@
+"""Choosing an algorithm: from the cache, by a search, or by the heuristic."""

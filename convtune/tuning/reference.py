@@ -1,0 +1,150 @@
+"""Random operands, and a float64 reference for chosen elements of the result.
+
+It follows the definition of each pass, and shares nothing with any back end.
+"""
+
+import math
+from collections.abc import Callable
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convtune.dtypes import numpy_dtype
+from convtune.problem import BACKWARD_DATA, FORWARD, Problem, Shape, dense_strides
+
+Index = list[NDArray[np.int64]]
+Values = NDArray[np.float64]
+
+# Operands repeat a random pattern, so that no host copy of them is needed. The periods are
+# primes, which no stride of a tensor lines up with.
+_PERIODS = (65521, 65519, 65497, 65479)
+_PRODUCTS = 2**18  # how many the reference may spend, beyond its fewest samples
+_FEWEST_SAMPLES, _MOST_SAMPLES = 16, 4096
+_CHUNK = 2**15
+
+_ACTIVATIONS: dict[str | None, Callable[[Values], Any]] = {
+    None: lambda v: v,
+    "relu": lambda v: np.maximum(v, 0),
+    "sigmoid": lambda v: 1 / (1 + np.exp(-v)),
+    "tanh": np.tanh,
+    "elu": lambda v: np.where(v > 0, v, np.expm1(v)),
+    "gelu": lambda v: v * (1 + np.vectorize(math.erf)(v / math.sqrt(2))) / 2,
+    "silu": lambda v: v / (1 + np.exp(-v)),
+}
+
+
+class Pattern:
+    """A dense tensor whose element at flat position i is ``stored[i % period]``."""
+
+    def __init__(self, problem: Problem, shape: Shape, which: int, deviation: float) -> None:
+        random = np.random.default_rng(which).uniform(-1, 1, min(prod(shape), _PERIODS[which]))
+        self.shape, self.strides = shape, dense_strides(shape, problem.order)
+        self.stored = (random * deviation * math.sqrt(3)).astype(numpy_dtype(problem.dtype))
+        self._exact = self.stored.astype(np.float64)
+
+    def positions(self, index: Index) -> NDArray[np.int64]:
+        return np.asarray(sum(i * stride for i, stride in zip(index, self.strides, strict=True)))
+
+    def at(self, index: Index) -> Values:
+        values: Values = self._exact[self.positions(index) % len(self._exact)]
+        return values
+
+
+def reduction_shape(problem: Problem) -> Shape:
+    """Return the axes that each element of the result is a sum over."""
+    if problem.pass_ == FORWARD:
+        return problem.w[1:]
+    if problem.pass_ == BACKWARD_DATA:
+        return (problem.w[0] // problem.groups, *problem.w[2:])
+    return (problem.y[0], *problem.y[2:])
+
+
+def terms(problem: Problem) -> int:
+    """Return about how many products in one sum are of two real elements, not of padding."""
+    first, *rest = reduction_shape(problem)
+    if problem.pass_ == BACKWARD_DATA:
+        rest = [-(-taps // stride) for taps, stride in zip(rest, problem.stride, strict=True)]
+    read = problem.y if problem.pass_ == BACKWARD_DATA else problem.x
+    return first * prod(map(min, rest, read[2:]))
+
+
+class Reference:
+    """Operands with a mean of zero, scaled so that a typical element of the result is about 1."""
+
+    def __init__(self, problem: Problem, alpha: float, beta: float) -> None:
+        first, second, result = problem.shapes
+        deviation = terms(problem) ** -0.25
+        self.problem = problem
+        self.first = Pattern(problem, first, 0, deviation)
+        self.second = Pattern(problem, second, 1, deviation)
+        self.z = Pattern(problem, result, 2, 1.0)
+        self.bias = Pattern(problem, (1, result[1]), 3, 1.0)
+        self.index = _sample(result, _PRODUCTS // prod(reduction_shape(problem)))
+        self.positions = self.z.positions(self.index)
+        linear = alpha * self._sums() + beta * self.z.at(self.index)
+        if problem.epilogue.bias:
+            linear += self.bias.at([np.zeros_like(self.index[1]), self.index[1]])
+        self.magnitude: Values = np.maximum(1, np.abs(linear))
+        self.expected: Values = _ACTIVATIONS[problem.epilogue.activation](linear)
+
+    def _sums(self) -> Values:
+        shape, sums = reduction_shape(self.problem), np.zeros(len(self.positions))
+        outer, step = [axis[:, None] for axis in self.index], max(1, _CHUNK // len(sums))
+        for start in range(0, prod(shape), step):
+            inner = np.unravel_index(np.arange(start, min(start + step, prod(shape))), shape)
+            sums += self._products(outer, list(inner)).sum(axis=1)
+        return sums
+
+    def _products(self, outer: Index, inner: Index) -> Values:
+        """Return the terms of the sums, for results ``outer`` and summation indices ``inner``."""
+        problem = self.problem
+        filters, channels = problem.w[0] // problem.groups, problem.w[1]
+        if problem.pass_ == BACKWARD_DATA:
+            (n, c, *cells), (k, *taps) = outer, inner
+            k = c // channels * filters + k
+            moved = [cell - shift for cell, shift in zip(cells, self._shifts(taps), strict=True)]
+            places = [m // s for m, s in zip(moved, problem.stride, strict=True)]
+            on_grid = [m % s == 0 for m, s in zip(moved, problem.stride, strict=True)]
+            dy = _padded(self.first, [n, k, *places], on_grid)
+            return dy * self.second.at([k, c % channels, *taps])
+        if problem.pass_ == FORWARD:
+            (n, k, *places), (c, *taps) = outer, inner
+            other = self.second.at([k, c, *taps])
+        else:
+            (k, c, *taps), (n, *places) = outer, inner
+            other = self.second.at([n, k, *places])
+        axes = zip(places, problem.stride, self._shifts(taps), strict=True)
+        cells = [place * stride + shift for place, stride, shift in axes]
+        return _padded(self.first, [n, k // filters * channels + c, *cells], []) * other
+
+    def _shifts(self, taps: Index) -> Index:
+        """Return the cell of x that each tap meets for the first output."""
+        problem = self.problem
+        axes = zip(taps, problem.w[2:], problem.dilation, problem.padding, strict=True)
+        return [(k - 1 - t if problem.flip else t) * d - pair[0] for t, k, d, pair in axes]
+
+
+def _padded(pattern: Pattern, index: Index, conditions: list[Any]) -> Values:
+    values = pattern.at(index)
+    inside = [(i >= 0) & (i < n) for i, n in zip(index[2:], pattern.shape[2:], strict=True)]
+    for condition in inside + conditions:
+        values = values * condition
+    return values
+
+
+def _sample(shape: Shape, count: int) -> Index:
+    """Return every element if there are few; else both ends, many borders, and some inside."""
+    count = min(max(count, _FEWEST_SAMPLES), _MOST_SAMPLES)
+    if prod(shape) <= count:
+        return list(np.unravel_index(np.arange(prod(shape)), shape))
+    random = np.random.default_rng(0)
+    index = []
+    for size in shape:
+        axis = random.integers(0, size, count)
+        on_border = (random.random(count) < 0.5) & (np.arange(count) % 2 == 0)
+        axis[on_border] = random.choice([0, size - 1], on_border.sum())
+        axis[:2] = 0, size - 1
+        index.append(axis)
+    return index

@@ -1,0 +1,178 @@
+"""A chosen candidate, and what runs in its place when it cannot."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from convtune.backends.base import NONDETERMINISTIC, Array, Backend, Candidate, Operands
+from convtune.cache.entry import Search
+from convtune.config import Settings
+from convtune.errors import ArgumentError, DeviceError, TuningError, UnsupportedError
+from convtune.problem import Problem
+from convtune.tuning.choice import Measurement, automatic_limit, choose
+from convtune.units import format_size
+
+# Yields the candidates within a workspace limit, the best first.
+Ranking = Callable[[int], Iterator[Candidate]]
+UNLIMITED = 2**63 - 1
+
+
+@dataclass
+class Selection:
+    candidate: Candidate
+    source: str
+    ranking: Ranking | None = None
+    repeatable: bool = False
+    measurements: tuple[Measurement, ...] = ()
+    fastest: Measurement | None = None  # of those that the settings allow
+    refused: set[str] = field(default_factory=set)
+
+    def as_from(self, source: str) -> "Selection":
+        return replace(self, source=source)
+
+    def smaller_than(self, candidate: Candidate, error: MemoryError) -> Candidate:
+        """Return what to run this once, since a candidate's workspace could not be allocated."""
+        size = f"{candidate.name} needs a workspace of {format_size(candidate.workspace)}"
+        if self.repeatable:
+            raise MemoryError(
+                f"{size}, and deterministic=True allows no other algorithm"
+            ) from error
+        smaller = self._next(candidate.workspace - 1)
+        if smaller is None:
+            raise MemoryError(f"{size}, and no other can take its place") from error
+        return smaller
+
+    def instead_of(self, candidate: Candidate, error: UnsupportedError) -> Candidate:
+        """Return what to run from now on, since a candidate that built has refused to launch."""
+        self.refused.add(candidate.name)
+        other = self._next(UNLIMITED)
+        if other is None:
+            raise DeviceError(f"{error}; no other algorithm can take its place") from error
+        if candidate is self.candidate:
+            self.candidate = other
+        return other
+
+    def _next(self, limit: int) -> Candidate | None:
+        ranked = () if self.ranking is None else self.ranking(limit)
+        return next((other for other in ranked if other.name not in self.refused), None)
+
+
+def limit_for(backend: Backend, problem: Problem, settings: Settings) -> int:
+    given = settings.workspace_limit
+    return automatic_limit(problem, backend.total_memory) if given is None else given
+
+
+def eligible(
+    search: Search, rejected: frozenset[str], settings: Settings, limit: int
+) -> tuple[list[Measurement], int]:
+    """Return the measurements that the settings allow, and the limit that they are within."""
+    table = [m for m in search.measurements if m.algorithm not in rejected]
+    table = [m for m in table if not (settings.deterministic and NONDETERMINISTIC in m.notes)]
+    if settings.workspace_limit is None:  # the automatic limit never causes a miss
+        limit = max(limit, min((m.workspace for m in table), default=0))
+    return [m for m in table if m.workspace <= limit], limit
+
+
+def from_search(
+    backend: Backend, problem: Problem, settings: Settings, search: Search, rejected: frozenset[str]
+) -> Selection | None:
+    """Choose from a stored table, or return None if nothing in it can run under the settings."""
+    table, limit = eligible(search, rejected, settings, limit_for(backend, problem, settings))
+
+    def ranking(within: int) -> Iterator[Candidate]:
+        within = min(within, limit)
+        left = [m for m in table if m.workspace <= within]
+        while left:
+            best = choose(left, settings.tolerance)
+            left.remove(best)
+            with suppress(UnsupportedError):
+                # What was stored is a claim. What is built is what will run.
+                candidate = backend.build(problem, best.algorithm)
+                if _allowed(candidate, settings, within):
+                    yield candidate
+
+    first = next(ranking(limit), None)
+    measurements = tuple(m for m in search.measurements if m.algorithm not in rejected)
+    if first is None:
+        return None
+    fastest = choose(table, 0, limit)
+    return Selection(first, "cache", ranking, settings.deterministic, measurements, fastest)
+
+
+def by_heuristic(
+    backend: Backend, problem: Problem, settings: Settings, rejected: frozenset[str]
+) -> Selection:
+    """Take the back end's first suggestion that the settings allow, without running anything."""
+    limit = limit_for(backend, problem, settings)
+    offered = partial(backend.candidates, problem, "normal")
+
+    def ranking(within: int) -> Iterator[Candidate]:
+        within = min(within, limit)
+        return (
+            c for c in offered(within) if c.name not in rejected and _allowed(c, settings, within)
+        )
+
+    first = next(ranking(limit), None)
+    if first is None:
+        rest = [
+            c for c in offered(limit) if c.name not in rejected and _allowed(c, settings, UNLIMITED)
+        ]
+        if not rest or settings.workspace_limit is not None:
+            raise nothing_fits(backend, problem, settings, rest)
+        first = min(rest, key=lambda candidate: candidate.workspace)
+    return Selection(first, "heuristic", ranking, repeatable=settings.deterministic)
+
+
+def forced(backend: Backend, problem: Problem, settings: Settings, name: str) -> Selection:
+    try:
+        candidate = backend.build(problem, name)
+    except UnsupportedError as error:
+        offered = backend.candidates(problem, "quick", UNLIMITED)
+        names = ", ".join({c.family: c.name for c in reversed(list(offered))}.values())
+        raise ArgumentError(
+            f"algorithm {name!r} cannot run {problem}: {error}. These can: {names}"
+        ) from None
+    if settings.workspace_limit is not None and candidate.workspace > settings.workspace_limit:
+        raise ArgumentError(
+            f"algorithm {name!r} needs {candidate.workspace} bytes, more than the "
+            f"workspace_limit of {settings.workspace_limit}"
+        )
+    if settings.deterministic and not candidate.deterministic:
+        raise ArgumentError(f"algorithm {name!r} is not repeatable, and deterministic is on")
+    return Selection(candidate, "forced")
+
+
+def nothing_fits(
+    backend: Backend, problem: Problem, settings: Settings, offered: list[Candidate]
+) -> TuningError:
+    if not offered:
+        kind = "deterministic algorithm" if settings.deterministic else "algorithm"
+        device = f"{backend.name} ({backend.environment['device']})"
+        return TuningError(f"{device} has no {kind} for {problem}; try another dtype or layout")
+    least = min(candidate.workspace for candidate in offered)
+    return TuningError(
+        f"workspace_limit is {settings.workspace_limit} bytes, but {problem} needs at least "
+        f"{least} ({format_size(least)}) on {backend.name}"
+    )
+
+
+def _allowed(candidate: Candidate, settings: Settings, limit: int) -> bool:
+    return candidate.workspace <= limit and (candidate.deterministic or not settings.deterministic)
+
+
+class Empty(Candidate):
+    """Where an operand has no elements, every sum is zero and only the epilogue is left."""
+
+    name = family = "empty"
+    workspace = 0
+
+    def __init__(self, backend: Backend, problem: Problem) -> None:
+        self._backend, self._problem = backend, problem
+
+    def run(self, operands: Operands, workspace: Array | None) -> None:
+        result = operands.result
+        if result.size:
+            zeros = self._backend.temporary(result.shape, result.dtype)
+            self._backend.fill_bytes(zeros, 0)
+            self._backend.epilogue(self._problem, operands._replace(first=zeros, alpha=1.0))

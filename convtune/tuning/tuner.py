@@ -1,0 +1,158 @@
+"""The one way from a problem to its algorithm: memory, then the cache, then a search."""
+
+import threading
+import time
+from contextlib import suppress
+
+from convtune import counters
+from convtune.backends.base import Backend
+from convtune.cache.entry import Entry, merge
+from convtune.cache.store import Store, open_store
+from convtune.config import Settings
+from convtune.errors import CacheMissError, TuningWarning
+from convtune.forking import after_fork
+from convtune.notices import warn_once
+from convtune.problem import Problem
+from convtune.tuning.misses import explain_miss
+from convtune.tuning.selection import Empty, Selection, by_heuristic, from_search, nothing_fits
+
+_MOST_REMEMBERED = 2048
+_remembered: dict[tuple[Backend, Problem, Settings], Selection] = {}
+_turns: dict[str, threading.RLock] = {}
+
+
+@after_fork
+def _forget_turns() -> None:
+    _turns.clear()
+
+
+def forget(problem: Problem | None = None) -> None:
+    """Drop the choices held in memory, or those that a new entry for ``problem`` may change."""
+    shapes = None if problem is None else problem[:3]
+    for key in list(_remembered):
+        if shapes is None or key[1][:3] == shapes:
+            _remembered.pop(key, None)
+
+
+def select(backend: Backend, problem: Problem, settings: Settings) -> Selection:
+    key = (backend, problem, settings)
+    selection = _remembered.get(key)
+    if selection is not None:
+        counters.count_lookup(hit=selection.source == "cache")
+        return selection
+    if problem.empty:
+        return Selection(Empty(backend, problem), "heuristic")
+    capturing = backend.capturing()
+    selection = _find(backend, problem, settings, capturing)
+    # What had to do during a capture must not stand in for the search afterwards.
+    if not (capturing and tunes_on_miss(settings)):
+        if len(_remembered) >= _MOST_REMEMBERED:
+            with suppress(StopIteration, RuntimeError):  # another thread was there first
+                _remembered.pop(next(iter(_remembered)), None)
+        _remembered[key] = selection.as_from("cache") if selection.source == "tuned" else selection
+    return selection
+
+
+def tunes_on_miss(settings: Settings) -> bool:
+    return settings.on_miss == "tune" and not settings.deterministic
+
+
+def stored(
+    backend: Backend, problem: Problem, settings: Settings, or_bare: bool
+) -> Selection | None:
+    """Return the cache's answer, if any. ``or_bare`` lets the bare convolution's serve, unfused."""
+    for source in dict.fromkeys([problem, problem.bare] if or_bare else [problem]):
+        entry = _entry(backend, source, settings)
+        if selection := _answer(backend, problem, settings, entry, settings):
+            return selection
+    return None
+
+
+def tune(backend: Backend, problem: Problem, settings: Settings, retune: bool = False) -> Selection:
+    """Search and store, unless another thread has done so while this one waited its turn."""
+    with _turns.setdefault(backend.name, threading.RLock()):
+        store = open_store(settings.cache_dir)
+        known = _entry(backend, problem, settings, refresh=True)
+        if not retune and (selection := _answer(backend, problem, settings, known, settings)):
+            return selection
+        return _search_and_store(backend, problem, settings, store, known, retune)
+
+
+def _find(backend: Backend, problem: Problem, settings: Settings, capturing: bool) -> Selection:
+    tunes = tunes_on_miss(settings)
+    selection = stored(backend, problem, settings, or_bare=capturing or not tunes)
+    counters.count_lookup(hit=selection is not None)
+    if selection is not None:
+        return selection
+    if settings.on_miss == "error":
+        raise CacheMissError(explain_miss(backend, problem, settings))
+    if tunes and not capturing:
+        try:
+            return tune(backend, problem, settings)
+        except MemoryError as error:
+            reason = f"tuning does not fit in memory ({error})"
+        backend.release_memory()
+        _warn_untuned("memory", reason, backend, problem)
+    elif tunes:
+        _warn_untuned("capture", "nothing can be tuned during CUDA graph capture", backend, problem)
+    return _untuned(backend, problem, settings)
+
+
+def _untuned(backend: Backend, problem: Problem, settings: Settings) -> Selection:
+    """A search narrower than the one asked for is still better than the heuristic."""
+    entry = _entry(backend, problem, settings)
+    narrower = _answer(backend, problem, settings, entry, Settings())
+    rejected = entry.rejected | _entry(backend, problem.bare, settings).rejected
+    return narrower or by_heuristic(backend, problem, settings, rejected)
+
+
+def _warn_untuned(kind: str, reason: str, backend: Backend, problem: Problem) -> None:
+    message = (
+        f"{reason}, so {problem} runs on {backend.name} with the heuristic's algorithm, as will "
+        "any other such problem; warm the cache beforehand"
+    )
+    warn_once((kind, backend.name), message, TuningWarning)
+
+
+def _entry(backend: Backend, problem: Problem, settings: Settings, refresh: bool = False) -> Entry:
+    blank = Entry.blank(backend.environment, problem.pass_, problem.key)
+    return open_store(settings.cache_dir).get(blank.key, refresh) or blank
+
+
+def _answer(
+    backend: Backend, problem: Problem, settings: Settings, entry: Entry, asked: Settings
+) -> Selection | None:
+    """Choose from the widest search that covers what was ``asked`` and has a usable candidate."""
+    for search in entry.covering(asked.effort, asked.workspace_limit):
+        if selection := from_search(backend, problem, settings, search, entry.rejected):
+            return selection
+    return None
+
+
+def _search_and_store(
+    backend: Backend, problem: Problem, settings: Settings, store: Store, known: Entry, retune: bool
+) -> Selection:
+    from convtune.tuning.search import search
+
+    if retune:
+        known = known._replace(
+            generation=known.generation + bool(known.searches), searches=(), rejections=()
+        )
+    start = time.perf_counter()
+    try:
+        found, rejections = search(backend, problem, settings, known)
+    finally:
+        backend.release_memory()
+    counters.count_search(time.perf_counter() - start)
+    if any(old.coverage == found.coverage for old in known.searches):
+        # The old one gave no answer, yet a merge might prefer it.
+        kept = tuple(old for old in known.searches if old.coverage != found.coverage)
+        known = known._replace(generation=known.generation + 1, searches=kept)
+    own = merge(known, known._replace(searches=(found,), rejections=tuple(rejections)))
+    merged = store.put(own)
+    forget(problem)
+    selection = _answer(backend, problem, settings, merged, settings)
+    selection = selection or from_search(backend, problem, settings, found, own.rejected)
+    if selection is None:
+        raise nothing_fits(backend, problem, settings, [])
+    return selection.as_from("tuned")
