@@ -1,0 +1,3 @@
+from convtune.cli import main
+
+main()

@@ -1,0 +1,41 @@
+"""The ``convtune`` command."""
+
+from typing import Annotated
+
+import typer
+
+from convtune import __version__
+from convtune.cli.command import with_settings
+from convtune.cli.doctor import doctor
+from convtune.cli.plan import plan
+from convtune.cli.show import show
+from convtune.cli.warm import check, warm
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, no_args_is_help=True)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"convtune {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+@with_settings
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    """Convolutions that are tuned once and remembered."""
+
+
+for function in (warm, check, plan, show, doctor):
+    app.command()(with_settings(function))
+
+
+def main() -> None:
+    app(prog_name="convtune")

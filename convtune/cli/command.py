@@ -1,0 +1,81 @@
+"""What every command shares: the settings as options, warnings, and exit codes."""
+
+import functools
+import inspect
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+import typer
+
+from convtune import config
+from convtune.cli.output import complain
+from convtune.errors import ArgumentError, ArgumentTypeError, CacheWarning, ConvtuneError
+
+FELL_SHORT, BAD_INPUT = 1, 2
+
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON value and nothing else.")]
+
+_SETTINGS: dict[str, tuple[Any, str, str]] = {
+    "tolerance": (str, "FRACTION", "How much slower than the fastest the choice may be (0.1)."),
+    "workspace_limit": (str, "SIZE", "The most workspace, such as 256MiB."),
+    "deterministic": (bool, "", "Choose only repeatable algorithms."),
+    "allow_tf32": (bool, "", "Whether float32 may use TF32 tensor cores."),
+    "on_miss": (str, "ACTION", f"What a call does on a miss: {', '.join(config.ON_MISS)}."),
+    "effort": (str, "LEVEL", f"How widely to search: {', '.join(config.EFFORTS)}."),
+    "cache_dir": (str, "FOLDER", "The cache's folder, or 'off'."),
+}
+
+
+def _setting_parameters() -> Iterator[inspect.Parameter]:
+    for name, (kind, metavar, text) in _SETTINGS.items():
+        option = typer.Option(
+            help=text, metavar=metavar or None, rich_help_panel="Settings", show_default=False
+        )
+        annotation: Any = Annotated[kind | None, option]
+        yield inspect.Parameter(
+            name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+        )
+
+
+def with_settings(function: Callable[..., None]) -> Callable[..., None]:
+    """Add an option for each setting. Those given before a command's name hold for it too."""
+
+    @functools.wraps(function)
+    def wrapper(context: typer.Context, **given: Any) -> None:
+        chosen = {name: given.pop(name) for name in _SETTINGS}
+        with _exit_codes():
+            context.with_resource(
+                config.settings(**{k: v for k, v in chosen.items() if v is not None})
+            )
+            function(**given)
+
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    parameters = [
+        inspect.Parameter("context", keyword, annotation=typer.Context),
+        *(own.replace(kind=keyword) for own in inspect.signature(function).parameters.values()),
+        *_setting_parameters(),
+    ]
+    vars(wrapper)["__signature__"] = inspect.Signature(parameters)
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return wrapper
+
+
+@contextmanager
+def _exit_codes() -> Iterator[None]:
+    """Turn errors into a message and an exit code, and warnings into one line each."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", CacheWarning)
+        warnings.showwarning = lambda message, *rest, **more: complain("warning", str(message))
+        try:
+            yield
+        except (ArgumentError, ArgumentTypeError) as error:
+            complain("error", str(error))
+            raise typer.Exit(BAD_INPUT) from None
+        except ConvtuneError as error:
+            complain("error", str(error))
+            raise typer.Exit(FELL_SHORT) from None
+        except KeyboardInterrupt:
+            complain("error", "interrupted")
+            raise typer.Exit(FELL_SHORT) from None

@@ -1,0 +1,57 @@
+"""Printing. Names come from files, so nothing printed is ever read as markup or as an escape."""
+
+import json
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from convtune.problem import NCHW, Problem
+
+_WIDTH_OF_A_FILE = 240
+
+
+def console(errors: bool = False) -> Console:
+    stream = sys.stderr if errors else sys.stdout
+    width = None if stream.isatty() else _WIDTH_OF_A_FILE
+    return Console(file=stream, width=width, markup=False, emoji=False, highlight=False)
+
+
+def harmless(text: str) -> str:
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+def say(text: str, errors: bool = False) -> None:
+    console(errors).print(harmless(text), soft_wrap=True)
+
+
+def complain(level: str, message: str) -> None:
+    say(f"{level}: {message}", errors=True)
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=1))
+
+
+def print_table(headers: list[str], rows: Iterable[list[str]], figures: int) -> None:
+    """Print a table whose last ``figures`` columns are numbers."""
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for index, header in enumerate(headers):
+        numeric = index >= len(headers) - figures
+        table.add_column(
+            header, justify="right" if numeric else "left", overflow="fold", no_wrap=numeric
+        )
+    for row in rows:
+        table.add_row(*(Text(harmless(cell)) for cell in row))
+    console().print(table)
+
+
+def brief(problem: Problem) -> str:
+    """Return a problem's fields without those that have their usual value."""
+    rank = len(problem.stride)
+    usual = Problem("", (), (), "float32", NCHW, ((0, 0),) * rank, (1,) * rank, (1,) * rank).fields
+    return " ".join(f"{k}={v}" for k, v in problem.fields.items() if v != usual[k])

@@ -1,0 +1,70 @@
+"""``convtune plan``."""
+
+from typing import Annotated, Any
+
+import typer
+
+from convtune import config
+from convtune.backends.base import NONDETERMINISTIC
+from convtune.cli import options
+from convtune.cli.command import FELL_SHORT, Json
+from convtune.cli.output import brief, complain, print_json, print_table, say
+from convtune.units import format_size
+from convtune.workloads.expansion import on_device
+
+Gpu = Annotated[
+    str,
+    typer.Option(
+        help="t4, a100, l4, h100, b200, or a file from 'doctor --device-json'.", show_default=False
+    ),
+]
+
+
+def plan(
+    workloads: options.Workloads,
+    gpu: Gpu,
+    batch: options.Batch = None,
+    dtype: options.Dtype = None,
+    layout: options.Layout = None,
+    passes: options.Passes = None,
+    as_json: Json = False,
+) -> None:
+    """List cuDNN's candidates and their workspace for a GPU. Needs cuDNN, but no GPU."""
+    from convtune.backends.cuda.cudnn.models import offline_planner
+
+    settings = config.current()
+    jobs = options.load_jobs(workloads, batch, dtype, layout, passes)
+    planner, results = offline_planner(gpu), []
+    for job in on_device(jobs, planner.platform.capability >= 80, bool(settings.allow_tf32)):
+        candidates = [
+            {
+                "algorithm": built.name,
+                "engine": built.config.engine,
+                "workspace": built.workspace,
+                "notes": built.notes,
+            }
+            for built in planner.candidates(job.problem, settings.effort == "exhaustive")
+            if settings.workspace_limit is None or built.workspace <= settings.workspace_limit
+            if not (settings.deterministic and NONDETERMINISTIC in built.notes)
+        ]
+        results.append(
+            {"problem": job.problem.key, "pass": job.problem.pass_, "candidates": candidates}
+        )
+        title = f"{job.name}: {job.problem.pass_} {brief(job.problem)}"
+        if not candidates:
+            complain("error", f"cuDNN has no candidate on {gpu} for {title}")
+        elif not as_json:
+            say(title)
+            print_table(["algorithm", "notes", "workspace"], map(_row, candidates), 1)
+    if as_json:
+        print_json(results)
+    if not all(result["candidates"] for result in results):
+        raise typer.Exit(FELL_SHORT)
+
+
+def _row(candidate: dict[str, Any]) -> list[str]:
+    return [
+        candidate["algorithm"],
+        " ".join(candidate["notes"]),
+        format_size(candidate["workspace"]),
+    ]
