@@ -1,0 +1,248 @@
+"""Time convtune beside PyTorch on a workload's problems: ``python -m bench.convolution``.
+
+Both sides get the same values, dtype, memory order, precision and threads, and both allocate
+their result. Every result is checked against PyTorch's own in float64.
+"""
+
+import argparse
+import itertools
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+import convtune as ct
+from bench.harness import Results, Timer, geometric_mean_ratio, interleaved, pick_device, timer
+from convtune import backends, workloads
+from convtune.dtypes import numpy_dtype
+from convtune.problem import BACKWARD_DATA, FORWARD, NHWC, PASSES, Problem
+from convtune.tuning.trial import error_bound
+from convtune.units import format_size, format_time
+
+_RESNET = Path(__file__).parent.parent / "configs" / "resnet50.toml"
+_ACTIVATIONS = {"sigmoid": torch.sigmoid, "tanh": torch.tanh, "relu": torch.relu_}
+
+
+class Rival(NamedTuple):
+    result: torch.Tensor
+    timer: Timer
+    workspace: int | None
+
+
+def tensors(problem: Problem, device: str) -> dict[str, torch.Tensor]:
+    """Return x, w, y and a bias. Whichever of them the pass writes also serves as z."""
+    made = {}
+    for seed, role in enumerate("xwy"):
+        shape, generator = getattr(problem, role), torch.Generator(device).manual_seed(seed)
+        dense = torch.randn(problem.in_memory(shape), generator=generator, device=device)
+        made[role] = dense.movedim(-1, 1) if problem.order == NHWC else dense
+    made["w"] *= made["w"][0].numel() ** -0.5
+    made["bias"] = torch.randn(problem.shapes[2][1], device=device)
+    return {name: tensor.to(getattr(torch, problem.dtype)) for name, tensor in made.items()}
+
+
+def pytorch_call(problem: Problem, t: dict[str, torch.Tensor]) -> torch.Tensor:
+    x, w, y, epilogue = t["x"], t["w"], t["y"], problem.epilogue
+    padding = [before for before, _ in problem.padding]
+    geometry = (
+        problem.stride,
+        padding,
+        problem.dilation,
+        False,
+        [0] * len(padding),
+        problem.groups,
+    )
+    if problem.pass_ != FORWARD:
+        wanted = [problem.pass_ == BACKWARD_DATA, problem.pass_ != BACKWARD_DATA, False]
+        gradients = torch.ops.aten.convolution_backward(y, x, w, None, *geometry, wanted)
+        return gradients[wanted.index(True)]
+    result = torch.convolution(x, w, t["bias"] if epilogue.bias else None, *geometry)
+    result = result.add_(y) if epilogue.beta else result
+    if epilogue.activation is None:
+        return result
+    return (
+        _ACTIVATIONS.get(epilogue.activation) or getattr(torch.nn.functional, epilogue.activation)
+    )(result)
+
+
+def pytorch_takes(problem: Problem) -> bool:
+    equal = all(before == after for before, after in problem.padding)
+    return equal and not problem.flip and len(problem.stride) > 0
+
+
+def shared(tensor: torch.Tensor, dtype: str) -> Any:
+    """Return a NumPy or CuPy array on a tensor's memory. Integers carry bfloat16 across."""
+    bits = tensor.view(torch.int16) if dtype == "bfloat16" else tensor
+    if not tensor.is_cuda:
+        return bits.numpy().view(numpy_dtype(dtype))
+    import cupy
+
+    return cupy.from_dlpack(bits).view(numpy_dtype(dtype))
+
+
+def as_tensor(array: Any) -> torch.Tensor:
+    if array.dtype.name == "bfloat16":
+        return torch.from_dlpack(array.view("int16")).view(torch.bfloat16)
+    return torch.from_dlpack(array)
+
+
+def convtune_rival(
+    problem: Problem, t: dict[str, torch.Tensor], wait: Callable[[], None]
+) -> tuple[Rival, str]:
+    x, w, y, bias = (shared(t[name], problem.dtype) for name in ("x", "w", "y", "bias"))
+    conv = ct.ConvolutionDescriptor(
+        problem.padding, problem.stride, problem.dilation, problem.groups
+    )
+    epilogue, options = problem.epilogue, {}
+    if problem.pass_ == FORWARD:
+        arguments: tuple[Any, ...] = (x, w, conv)
+        options = {
+            "bias": bias if epilogue.bias else None,
+            "z": y if epilogue.beta else None,
+            "activation": epilogue.activation,
+        }
+    else:
+        arguments = (
+            (y, w, x.shape, conv) if problem.pass_ == BACKWARD_DATA else (x, y, w.shape, conv)
+        )
+    plan = getattr(ct, f"plan_{problem.pass_}")(*arguments, **options)
+    call = partial(getattr(ct, f"conv_{problem.pass_}"), *arguments, **options)
+    return Rival(as_tensor(call()), timer(call, wait), plan.workspace), plan.algorithm
+
+
+class CudnnPeer:
+    """PyTorch with ``cudnn.benchmark`` on or off.
+
+    Its cache of plans belongs to a thread and does not know the flag, so each peer has a thread.
+    """
+
+    def __init__(self, benchmark: bool, device: str) -> None:
+        self.benchmark, self.device = benchmark, device
+        self.thread = ThreadPoolExecutor(1, initializer=torch.cuda.set_device, initargs=(device,))
+
+    def _within(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        torch.backends.cudnn.benchmark = self.benchmark
+        return self.thread.submit(function, *arguments).result()
+
+    def rival(self, call: Callable[[], torch.Tensor], wait: Callable[[], None]) -> Rival:
+        self._within(call)
+        torch.cuda.reset_peak_memory_stats(self.device)
+        result = self._within(call)
+        workspace = torch.cuda.max_memory_allocated(self.device) - torch.cuda.memory_allocated(
+            self.device
+        )
+        return Rival(result, partial(self._within, timer(call, wait)), workspace)
+
+
+def compare(
+    problem: Problem, device: str, peers: dict[str, CudnnPeer], rounds: int
+) -> dict[str, Any]:
+    t = tensors(problem, device)
+    call = partial(pytorch_call, problem, t)
+    wait = partial(torch.cuda.synchronize, device) if peers else lambda: None
+    ours, algorithm = convtune_rival(problem, t, wait)
+    rivals = {"convtune": ours} | {name: peer.rival(call, wait) for name, peer in peers.items()}
+    if not peers:
+        rivals["pytorch"] = Rival(call(), timer(call), None)
+    wait()
+    exact = pytorch_call(problem, {name: tensor.double() for name, tensor in t.items()})
+    errors = {
+        name: float((r.result - exact).abs().max() / exact.abs().max())
+        for name, r in rivals.items()
+    }
+    return {
+        "pass": problem.pass_,
+        "problem": problem.key,
+        "algorithm": algorithm,
+        "seconds": interleaved({name: r.timer for name, r in rivals.items()}, rounds, not peers),
+        "workspace": {name: r.workspace for name, r in rivals.items() if r.workspace is not None},
+        "errors": errors,
+        "wrong": [name for name, error in errors.items() if not error <= error_bound(problem)],
+    }
+
+
+def print_row(name: str, problem: Problem, row: dict[str, Any]) -> None:
+    times = "  ".join(
+        f"{rival} {format_time(seconds):>9}" for rival, seconds in row["seconds"].items()
+    )
+    sizes = " / ".join(map(format_size, row["workspace"].values()))
+    wrong = f"  WRONG: {', '.join(row['wrong'])}" if row["wrong"] else ""
+    start = f"{name:20} {problem.pass_:15} n={problem.x[0]:<3}"
+    print(f"{start} {times}  {sizes:>10}  {row['algorithm']}{wrong}", flush=True)
+
+
+def print_summary(rows: list[dict[str, Any]]) -> None:
+    for peer in [name for name in rows[0]["seconds"] if name != "convtune"]:
+        print(f"\nTimes as fast as {peer}:")
+        for pass_ in (*PASSES, "all"):
+            if group := [row for row in rows if pass_ in (row["pass"], "all")]:
+                ratios = [row["seconds"][peer] / row["seconds"]["convtune"] for row in group]
+                mean = geometric_mean_ratio(group, peer)
+                spread = f"from {min(ratios):.2f} to {max(ratios):.2f}"
+                print(f"  {pass_:15} geometric mean {mean:.2f}, {spread}, {len(group)} problems")
+    for name in rows[0]["workspace"]:
+        sizes = [row["workspace"][name] for row in rows]
+        total, most = format_size(sum(sizes)), format_size(max(sizes))
+        print(f"Workspace of {name}: {total} in all, {most} at most")
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", type=Path, default=[_RESNET])
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--batch", type=int, nargs="+")
+    for name in ("dtype", "layout", "passes"):
+        parser.add_argument(f"--{name}", nargs="+")
+    parser.add_argument("--tolerance", type=float, default=0.1)
+    parser.add_argument("--allow-tf32", action="store_true")
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument(
+        "--seconds", type=float, default=float("inf"), help="begin no problem after this"
+    )
+    parser.add_argument("--cache-dir", default="off")
+    parser.add_argument("--output", type=Path, help="a JSON file for every figure")
+    return parser.parse_args()
+
+
+def prepare(options: argparse.Namespace, device: str) -> dict[str, CudnnPeer]:
+    ct.configure(
+        cache_dir=options.cache_dir, tolerance=options.tolerance, allow_tf32=options.allow_tf32
+    )
+    torch.backends.cudnn.allow_tf32 = options.allow_tf32
+    if device == "cpu":
+        torch.set_num_threads(int(backends.host().environment["threads"]))
+        return {}
+    return {"benchmark_on": CudnnPeer(True, device), "benchmark_off": CudnnPeer(False, device)}
+
+
+def main() -> int:
+    options = parse_arguments()
+    device, deadline = pick_device(options.device), time.monotonic() + options.seconds
+    peers, results = prepare(options, device), Results(options.output, device, vars(options))
+    overrides = {name: getattr(options, name) for name in ("batch", "dtype", "layout", "passes")}
+    jobs = workloads.load(options.workloads, overrides)
+    # A transposed layer's bias has no plan of its own; its bare pass is timed.
+    comparable = [
+        j
+        for j in jobs
+        if pytorch_takes(j.problem) and (j.problem.pass_ == FORWARD or j.problem == j.problem.bare)
+    ]
+    print(
+        results.about["environment"], f"\n{len(comparable)} of {len(jobs)} problems can be compared"
+    )
+    for job in itertools.takewhile(lambda _: time.monotonic() < deadline, comparable):
+        problem = job.problem._replace(tf32=options.allow_tf32 and bool(peers)).canonical()
+        results.add({"layer": job.name} | compare(problem, device, peers, options.rounds))
+        print_row(job.name, problem, results.rows[-1])
+    if results.rows:
+        print_summary(results.rows)
+    return int(any("convtune" in row["wrong"] for row in results.rows))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
