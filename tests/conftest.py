@@ -1,0 +1,99 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck
+from hypothesis import settings as hypothesis_settings
+
+import convtune as ct
+from convtune import backends, calls, config, notices
+from convtune.backends.cuda.cudnn.binding import load_library
+from convtune.cache import store
+from convtune.tuning import tuner
+from tests import devices
+from tests.emulation.kernels import COMPILER
+
+hypothesis_settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=list(HealthCheck),
+)
+hypothesis_settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-cudnn", action="store_true", help="fail, not skip, without cuDNN")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and len(ct.devices()) < 2:
+        pytest.fail("the tests marked gpu need one; 'convtune doctor' says why there is none")
+    if item.get_closest_marker("cudnn"):
+        stop = pytest.fail if item.config.getoption("--require-cudnn") else pytest.skip
+        try:
+            load_library()
+        except ct.DeviceError as error:
+            stop(str(error))
+        if COMPILER is None:
+            stop("the emulated GPU needs g++ or clang++")
+
+
+def _restart():
+    store._stores.clear()
+    tuner.forget()
+    calls.resolve.cache_clear()
+    calls.bind.cache_clear()
+    notices._given.clear()
+
+
+@pytest.fixture
+def restart():
+    """A function that forgets all that a new process would not know."""
+    return _restart
+
+
+@pytest.fixture(autouse=True)
+def cache_dir(tmp_path, monkeypatch):
+    """Every test, and every process that it starts, has an empty cache of its own."""
+    for name in [name for name in os.environ if name.startswith("CONVTUNE_")]:
+        monkeypatch.delenv(name)
+    folder = tmp_path / "cache"
+    monkeypatch.setenv("CONVTUNE_CACHE_DIR", str(folder))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "default"))
+    monkeypatch.setattr(config, "_configured", {})
+    monkeypatch.setattr(config, "_process", None)
+    _restart()
+    yield folder
+    _restart()
+
+
+@pytest.fixture
+def emulate(monkeypatch):
+    """A function that gives this process emulated GPUs of the named models."""
+
+    def install(*models):
+        emulated = devices.Emulated(*models)
+        monkeypatch.setattr(backends, "_gpus", emulated.gpus)
+        return emulated
+
+    return install
+
+
+@pytest.fixture
+def gpu(emulate):
+    return emulate("h100")
+
+
+@pytest.fixture(
+    params=[
+        "cpu",
+        pytest.param("emulated", marks=pytest.mark.cudnn),
+        pytest.param("gpu", marks=pytest.mark.gpu),
+    ]
+)
+def device(request):
+    if request.param == "emulated":
+        return request.getfixturevalue("gpu")
+    return devices.Cpu() if request.param == "cpu" else devices.Real()

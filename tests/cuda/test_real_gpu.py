@@ -1,0 +1,97 @@
+"""What only a real GPU can show, beside the conformance tests."""
+
+import json
+
+import numpy as np
+import pytest
+
+import convtune as ct
+from convtune.backends.cuda.cudnn.models import offline_planner
+from tests.devices import Real
+from tests.reference import Geometry
+from tests.support import Case, assert_close
+
+pytestmark = pytest.mark.gpu
+
+LAYER = Case(
+    "forward",
+    (8, 64, 28, 28),
+    (64, 64, 3, 3),
+    Geometry.plain(2, 1),
+    "float16",
+    bias=True,
+    activation="silu",
+)
+
+
+@pytest.fixture
+def card():
+    return Real()
+
+
+def test_work_is_ordered_on_the_current_stream(card):
+    x, w, _, bias = map(card.array, LAYER.data())
+    ct.conv_forward(x, w, bias=bias, activation="silu", padding=1)
+    late, busy = card.cupy.zeros_like(x), card.cupy.ones((4096, 4096), "float32")
+    card.cupy.cuda.Device().synchronize()
+    with card.cupy.cuda.Stream(non_blocking=True):
+        for _ in range(20):
+            busy @ busy
+        late[...] = x
+        found = card.host(ct.conv_forward(late, w, bias=bias, activation="silu", padding=1))
+    assert_close(found, LAYER.expected())
+
+
+def test_a_miss_during_capture_and_its_replay(card, cache_dir):
+    x, w, _, bias = map(card.array, LAYER.data())
+    with ct.settings(on_miss="heuristic"):  # a thread's handle cannot be made during a capture
+        ct.conv_forward(x[:1], w, bias=bias, activation="silu")
+    card.cupy.cuda.Device().synchronize()
+    with card.cupy.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        with pytest.warns(ct.TuningWarning, match="capture"):
+            y = ct.conv_forward(x, w, bias=bias, activation="silu", padding=1)
+        graph = stream.end_capture()
+        bystanders = [card.cupy.full(2**size, 7, "uint8") for size in range(9, 24)]
+        graph.launch()
+        assert_close(card.host(y), LAYER.expected())
+        assert all((card.host(array) == 7).all() for array in bystanders)
+    assert not cache_dir.exists()
+
+
+def test_tuning_gives_its_memory_back(card):
+    pool = card.cupy.get_default_memory_pool()
+    pool.free_all_blocks()
+    before = pool.total_bytes()
+    xd, wd = (
+        ct.TensorDescriptor((32, 128, 1, 128), "float32"),
+        ct.FilterDescriptor((128, 128, 7, 7), "float32"),
+    )
+    assert ct.plan_forward(xd, wd, padding=3, device="cuda:0").source == "tuned"
+    assert pool.total_bytes() <= before
+
+
+def test_the_cards_own_description_plans_without_it(card, tmp_path):
+    with card.backend.active():
+        (tmp_path / "card.json").write_text(card.backend.planner.target.as_json())
+        on_card = {c.name for c in card.backend.candidates(LAYER.problem, "normal", 2**40)}
+    assert (
+        json.loads((tmp_path / "card.json").read_text())["deviceVer"]
+        == 10 * card.backend.platform.capability
+    )
+    assert on_card & {
+        b.name for b in offline_planner(str(tmp_path / "card.json")).candidates(LAYER.problem)
+    }
+
+
+def test_past_2_to_the_31_elements(card):
+    if card.backend.total_memory < 30 * 2**30:
+        pytest.skip("needs 30 GiB")
+    x = card.cupy.ones((42, 3, 64, 224, 224), "float16")
+    w, bias = (
+        card.cupy.ones((64, 3, 1, 7, 7), "float16"),
+        card.array(np.arange(64, dtype="float16")),
+    )
+    with ct.settings(on_miss="heuristic"):
+        y = ct.conv_forward(x, w, bias=bias, activation="silu", stride=(1, 2, 2), padding=(0, 3, 3))
+    assert card.host(y[-1, :, -1, 50, 50]).tolist() == list(range(147, 211))

@@ -1,0 +1,219 @@
+"""The double of cuDNN's handle and launch. Every other call goes to the real library.
+
+Where a descriptor is given a handle, the real library is given that device's properties instead.
+"""
+
+import ctypes
+import itertools
+import json
+import threading
+import zlib
+from ctypes import c_int, c_int64, c_void_p
+from typing import NamedTuple
+
+from convtune.backends.cuda.cudnn import binding
+from convtune.backends.cuda.cudnn.constants import Attr, Kind, Note, Status, Type
+from convtune.backends.cuda.cudnn.engines import Target
+from convtune.backends.cuda.cudnn.models import describe
+from tests.emulation import graph as graphs
+from tests.emulation.memory import Region, meet
+
+_PROPERTIES = {
+    Attr.ENGINEHEUR_OPERATION_GRAPH: Attr.ENGINEHEUR_DEVICEPROP,
+    Attr.ENGINE_OPERATION_GRAPH: Attr.ENGINE_DEVICEPROP,
+}
+_POINTERS = (Type.BACKEND_DESCRIPTOR, Type.HANDLE, Type.VOID_PTR)
+
+
+class Launch(NamedTuple):
+    engine: int
+    plan: dict  # its JSON
+    workspace: int
+    device: int
+    stream: int
+    thread: int
+    pointers: dict
+
+
+def modelled_time(launch):
+    """An arbitrary time for each configuration, the same in every run."""
+    return 1e-3 * (1 + zlib.crc32(json.dumps(launch.plan["engine"]).encode()) % 1000 / 100)
+
+
+class EmulatedCudnn:
+    def __init__(self, runtime):
+        self.runtime, self.real = runtime, binding.load_library()
+        self.launches = []
+        self.time_of = modelled_time
+        self.status_of = lambda launch: Status.SUCCESS
+        self.tamper = lambda launch, result, workspace: None
+        self.descriptors = {}  # each live one's kind and attributes
+        self.handles = {}
+        self._numbers = itertools.count(0x1000)
+        self._targets = [
+            Target.described(self.real, json.dumps(describe(m))) for m in runtime.models
+        ]
+        for name in binding.SIGNATURES:
+            own = getattr(
+                self, "_" + name.removeprefix("cudnn").removeprefix("Backend").lower(), None
+            )
+            setattr(self, name, getattr(self.real, name) if own is None else _through_c(name, own))
+
+    def _create(self, result):
+        thread = self.runtime.thread
+        assert thread.device in thread.contexts, "this thread has no current context"
+        result[0] = number = next(self._numbers)
+        self.handles[number] = {
+            "device": thread.device,
+            "thread": threading.get_ident(),
+            "stream": 0,
+        }
+        return 0
+
+    def _destroy(self, handle):
+        del self.handles[handle]
+        return 0
+
+    def _setstream(self, handle, stream):
+        self.handles[handle]["stream"] = stream or 0
+        return 0
+
+    def _createdescriptor(self, kind, result):
+        status = self.real.cudnnBackendCreateDescriptor(kind, result)
+        self.descriptors[result[0]] = {"kind": kind}
+        return status
+
+    def _destroydescriptor(self, descriptor):
+        del self.descriptors[descriptor]
+        return self.real.cudnnBackendDestroyDescriptor(descriptor)
+
+    def _setattribute(self, descriptor, attribute, type_, count, array):
+        record = self.descriptors[descriptor]
+        if type_ in _POINTERS or attribute == Attr.VARIANT_PACK_UNIQUE_IDS:
+            element = c_void_p if type_ in _POINTERS else c_int64
+            record[attribute] = list((element * count).from_address(array))
+        if attribute in _PROPERTIES:
+            graph = self.descriptors[record[attribute][0]]
+            record["handle"] = graph["handle"]
+            self._describe_device(descriptor, _PROPERTIES[attribute])
+        if type_ != Type.HANDLE:
+            return self.real.cudnnBackendSetAttribute(descriptor, attribute, type_, count, array)
+        record["handle"] = record[attribute][0]
+        if attribute == Attr.EXECUTION_PLAN_HANDLE:
+            self._describe_device(descriptor, Attr.EXECUTION_PLAN_DEVICEPROP)
+        elif attribute == Attr.DEVICEPROP_HANDLE:
+            text = self._targets[self.handles[record["handle"]]["device"]].as_json().encode()
+            json_attribute = Attr.DEVICEPROP_JSON_REPRESENTATION
+            return self.real.cudnnBackendSetAttribute(
+                descriptor, json_attribute, Type.CHAR, len(text), text
+            )
+        return 0
+
+    def _describe_device(self, descriptor, attribute):
+        handle = self._own_handle(self.descriptors[descriptor]["handle"])
+        value = ctypes.byref(self._targets[handle["device"]].device.pointer)
+        assert not self.real.cudnnBackendSetAttribute(
+            descriptor, attribute, Type.BACKEND_DESCRIPTOR, 1, value
+        )
+
+    def _own_handle(self, number):
+        handle = self.handles[number]
+        assert handle["thread"] == threading.get_ident(), "a handle is used by a second thread"
+        assert handle["device"] == self.runtime.thread.device, "the handle's device is not current"
+        return handle
+
+    def _read(self, descriptor, attribute, type_, element, room):
+        array, count = (element * room)(), c_int64()
+        status = self.real.cudnnBackendGetAttribute(
+            descriptor, attribute, type_, room, count, array
+        )
+        assert status == 0
+        return array[: count.value]
+
+    def _facts(self, plan):
+        record = self.descriptors[plan]
+        if "json" not in record:
+            text = self._read(
+                plan, Attr.EXECUTION_PLAN_JSON_REPRESENTATION, Type.CHAR, ctypes.c_char, 2**16
+            )
+            record["json"] = json.loads(text.rstrip(b"\0"))
+            (record["workspace"],) = self._read(
+                plan, Attr.EXECUTION_PLAN_WORKSPACE_SIZE, Type.INT64, c_int64, 1
+            )
+            config = self.descriptors[record[Attr.EXECUTION_PLAN_ENGINE_CONFIG][0]]
+            engine = config[Attr.ENGINECFG_ENGINE][0]
+            record["notes"] = self._read(
+                engine, Attr.ENGINE_NUMERICAL_NOTE, Type.NUMERICAL_NOTE, c_int, 64
+            )
+        return record
+
+    def _execute(self, number, plan, pack):
+        handle, facts, pack = self._own_handle(number), self._facts(plan), self.descriptors[pack]
+        assert pack["kind"] == Kind.VARIANT_PACK
+        assert facts["handle"] == number, "the plan was made for another handle"
+        assert handle["stream"] == self.runtime.stream(), "the handle is not on the current stream"
+        uids = map(str, pack[Attr.VARIANT_PACK_UNIQUE_IDS])
+        pointers = dict(zip(uids, pack[Attr.VARIANT_PACK_DATA_POINTERS], strict=True))
+        launch = Launch(
+            facts["json"]["engine"]["engineId"],
+            facts["json"],
+            facts["workspace"],
+            handle["device"],
+            handle["stream"],
+            handle["thread"],
+            pointers,
+        )
+        self.launches.append(launch)
+        if status := self.status_of(launch):
+            return status
+        self._enqueue(launch, plan, pack[Attr.VARIANT_PACK_WORKSPACE][0] or 0)
+        return 0
+
+    def _enqueue(self, launch, plan, workspace):
+        graph, facts = launch.plan["operationGraph"], self.descriptors[plan]
+        tensors = graphs.stored_tensors(graph)
+        assert tensors.keys() == launch.pointers.keys()
+        regions = [graphs.region(tensor, launch.pointers[name]) for name, tensor in tensors.items()]
+        if launch.workspace:
+            assert workspace % 128 == 0
+            block = self.runtime.memory.allocation(workspace, launch.workspace)
+            assert block.stream == launch.stream, "the workspace is from another stream's pool"
+        tf32 = Note.TENSOR_CORE in facts["notes"] and regions[0].dtype == "float32"
+
+        def work(scratch, *opened):
+            assert self.descriptors.get(plan) is facts, "the plan has been destroyed"
+            arrays = dict(zip(tensors, opened, strict=True))
+            result = arrays[graphs.result_name(graph)]
+            assert not any(
+                meet(result, other) for other in (scratch, *opened) if other is not result
+            )
+            assert not any(meet(scratch, other) for other in opened)
+            scratch.fill(0xEE)
+            result[...] = graphs.evaluate(graph, arrays, tf32)
+            self.tamper(launch, result, workspace)
+
+        scratch = Region.of_bytes(workspace, launch.workspace)
+        self.runtime.enqueue(work, [scratch, *regions], self.time_of(launch))
+
+
+def _through_c(name, function):
+    """Convert arguments as the real function would, and let a failed assertion through."""
+    result, arguments = binding.SIGNATURES[name]
+    raised = threading.local()
+
+    def guarded(*values):
+        try:
+            return function(*values)
+        except BaseException as error:
+            raised.error = error
+            return -1
+
+    pointer = ctypes.CFUNCTYPE(result, *arguments)(guarded)
+
+    def call(*values):
+        status = pointer(*values)
+        if status == -1:
+            raise raised.error
+        return status
+
+    return call

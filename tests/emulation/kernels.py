@@ -1,0 +1,67 @@
+"""The package's own CUDA C, compiled for the host, where one thread strides over all items."""
+
+import ctypes
+import functools
+import re
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+COMPILER = shutil.which("g++") or shutil.which("clang++")
+
+_HEADERS = {
+    "host.h": """
+#include <math.h>
+#define __global__
+#define __device__
+struct Index { unsigned x; };
+static const Index blockIdx = {0}, threadIdx = {0}, blockDim = {1}, gridDim = {1};
+""",
+    "cuda_fp16.h": """
+typedef _Float16 __half;
+inline float __half2float(__half v) { return v; }
+inline __half __float2half(float v) { return v; }
+""",
+    "cuda_bf16.h": """
+struct __nv_bfloat16 { unsigned short bits; };
+union Bits { float value; unsigned bits; };
+inline float __bfloat162float(__nv_bfloat16 v) { Bits b; b.bits = v.bits << 16; return b.value; }
+inline __nv_bfloat16 __float2bfloat16(float v) {
+  Bits b = {v};
+  return {(unsigned short)(v != v ? 0x7FC0 : (b.bits + 0x7FFF + (b.bits >> 16 & 1)) >> 16)};
+}
+""",
+}
+_SCALARS = {"long long": np.int64, "int": np.int32, "float": np.float32, "double": np.float64}
+
+
+@functools.cache
+def _compiled(source):
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        for header, text in (_HEADERS | {"kernel.cpp": source}).items():
+            (folder / header).write_text(text)
+        flags = ["-shared", "-fPIC", "-I.", "-include", "host.h", "-o", "kernel.so"]
+        subprocess.run([COMPILER, *flags, "kernel.cpp"], cwd=folder, check=True)
+        return ctypes.CDLL(str(folder / "kernel.so"))
+
+
+def _parameter_types(source, name):
+    """Read the kernel's signature. CuPy passes each argument's own bytes and checks nothing."""
+    real = re.search(r"typedef (\w+) Real;", source)[1]
+    for parameter in re.search(rf"void {name}\((.*?)\)", source, re.DOTALL)[1].split(","):
+        kind = parameter.strip().rpartition(" ")[0]
+        yield np.uint64 if "*" in kind else _SCALARS[real if kind == "Real" else kind]
+
+
+def pointers(arguments):
+    return [int(value) for value in arguments if isinstance(value, np.uint64) and value]
+
+
+def run(source, name, arguments):
+    assert [type(value) for value in arguments] == list(_parameter_types(source, name))
+    values = [np.ctypeslib.as_ctypes_type(value.dtype)(value.item()) for value in arguments]
+    getattr(_compiled(source), name)(*values)

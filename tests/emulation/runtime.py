@@ -1,0 +1,157 @@
+"""The double of ``convtune.backends.cuda.runtime.Runtime``."""
+
+import threading
+from contextlib import contextmanager
+
+import numpy as np
+
+from convtune.backends.cuda.runtime import Properties
+from tests.emulation import kernels
+from tests.emulation.memory import DeviceArray, Memory, Region
+
+KERNEL_SECONDS = 4e-6
+
+
+class _Thread(threading.local):
+    def __init__(self):
+        self.device = 0
+        self.streams = {}
+        self.contexts = set()
+        self.graph = None
+        self.clock = None  # runs only between two events
+
+
+class EmulatedRuntime:
+    array_type = DeviceArray
+
+    def __init__(self, models):
+        self.models = models
+        self.memory = Memory()
+        self.thread = _Thread()
+        self.copies = 0
+        self.releases = 0
+
+    # What tests use in place of CuPy's own API.
+
+    @contextmanager
+    def use_stream(self, stream):
+        previous, device = self.stream(), self.thread.device
+        self.thread.streams[device] = stream
+        try:
+            yield
+        finally:
+            self.thread.streams[device] = previous
+
+    @contextmanager
+    def capture(self):
+        """Record work in a list of steps and run none of it."""
+        self.thread.graph = graph = []
+        try:
+            with self.use_stream(0xCA97):
+                yield graph
+        finally:
+            self.thread.graph = None
+
+    def enqueue(self, work, regions, seconds=KERNEL_SECONDS):
+        """Run ``work`` on the regions, or record it; between two events, only count its time."""
+        device = self.thread.device
+
+        def step():
+            with np.errstate(all="ignore"):
+                work(*(self.memory.open(region, device) for region in regions))
+
+        if self.thread.graph is not None:
+            self.thread.graph.append(step)
+        elif self.thread.clock is not None:
+            self.thread.clock += seconds
+        else:
+            step()
+
+    def wait(self):
+        assert self.thread.graph is None, "a synchronization has ruined the capture"
+
+    # The runtime's own methods.
+
+    def device_count(self):
+        return len(self.models)
+
+    def properties(self, index):
+        model = self.models[index]
+        return Properties(
+            model.name, model.capability, model.multiprocessors, model.memory_mib << 20
+        )
+
+    @contextmanager
+    def use_device(self, index):
+        previous, self.thread.device = self.thread.device, index
+        try:
+            yield
+        finally:
+            self.thread.device = previous
+
+    def bind_context(self, index):
+        assert index == self.thread.device, "this would change the caller's current device"
+        self.thread.contexts.add(index)
+
+    def stream(self):
+        return self.thread.streams.get(self.thread.device, 0)
+
+    def capturing(self):
+        return self.thread.graph is not None
+
+    def elapsed(self, work):
+        self.wait()
+        self.thread.clock = 0.0
+        try:
+            work()
+            return self.thread.clock
+        finally:
+            self.thread.clock = None
+
+    def locate(self, array):
+        return array.device, Region.of(array).pointer
+
+    def empty(self, shape, dtype):
+        return self.memory.allocate(shape, dtype, self.thread.device, self.stream())
+
+    def release_memory(self):
+        self.wait()
+        self.releases += 1
+
+    def upload(self, host):
+        self.wait()
+        array = self.empty(host.shape, host.dtype)
+        array.values[...] = host
+        return array
+
+    def download(self, array):
+        self.wait()
+        return self.memory.open(Region.of(array), self.thread.device).copy()
+
+    def copy(self, target, source):
+        assert target.dtype == source.dtype
+        self.copies += 1
+        self.enqueue(np.copyto, [Region.of(target), Region.of(source)])
+
+    def fill_bytes(self, array, byte):
+        assert array.values.flags.c_contiguous
+        region = Region.of_bytes(Region.of(array).pointer, array.nbytes)
+        self.enqueue(lambda values: values.fill(byte), [region])
+
+    def take(self, flat, indices):
+        return self.upload(self.download(flat)[indices])
+
+    def sum(self, array, axes, dtype):
+        kept = tuple(n for axis, n in enumerate(array.shape) if axis not in axes)
+        result = self.empty(kept, array.dtype)
+
+        def work(target, source):
+            target[...] = source.astype(dtype).sum(axes)
+
+        self.enqueue(work, [Region.of(result), Region.of(array)])
+        return result
+
+    def launch(self, source, name, count, arguments):
+        assert count > 0, "CUDA refuses an empty grid"
+        starts = [Region.of_bytes(pointer, 1) for pointer in kernels.pointers(arguments)]
+        self.enqueue(lambda *checked: kernels.run(source, name, arguments), starts)

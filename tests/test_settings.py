@@ -1,0 +1,95 @@
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import convtune as ct
+from convtune.config import current
+
+
+def test_a_block_beats_configure_which_beats_the_environment(monkeypatch):
+    monkeypatch.setenv("CONVTUNE_TOLERANCE", "0.3")
+    monkeypatch.setenv("CONVTUNE_DETERMINISTIC", "yes")
+    assert (current().tolerance, current().deterministic) == (0.3, True)
+    ct.configure(tolerance=0.2)
+    with ct.settings(tolerance=0.0), ct.settings(effort="quick"):
+        ct.configure(on_miss="error")
+        assert (current().tolerance, current().effort, current().on_miss) == (0, "quick", "error")
+    assert (current().tolerance, current().effort, current().deterministic) == (0.2, None, True)
+
+
+def test_a_block_holds_for_its_own_thread_and_task():
+    async def seen(tolerance):
+        with ct.settings(tolerance=tolerance):
+            await asyncio.sleep(0)
+            return current().tolerance
+
+    async def both():
+        return await asyncio.gather(seen(0.3), seen(0.4))
+
+    assert asyncio.run(both()) == [0.3, 0.4]
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        with ct.settings(tolerance=0.5):
+            assert pool.submit(current).result().tolerance == 0.1
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ("256MiB", 2**28),
+        ("1.5 gb", 1_500_000_000),
+        ("4096", 4096),
+        (0, 0),
+        (1e6, 10**6),
+        ("auto", None),
+        (None, None),
+    ],
+)
+def test_workspace_limits(given, expected):
+    ct.configure(workspace_limit=given)
+    assert current().workspace_limit == expected
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"tolerence": 0.1}, "did you mean 'tolerance'"),
+        ({"tolerance": -1}, "tolerance is -1"),
+        ({"tolerance": "nan"}, "tolerance is 'nan'"),
+        ({"tolerance": True}, "tolerance is True"),
+        ({"workspace_limit": "256M"}, "256MiB"),
+        ({"workspace_limit": -5}, "workspace_limit is -5"),
+        ({"deterministic": "maybe"}, "true or false"),
+        ({"on_miss": "raise"}, "tune, heuristic"),
+        ({"effort": 3}, "effort is 3"),
+        ({"cache_dir": ""}, "a folder, or 'off'"),
+    ],
+)
+def test_a_wrong_name_or_value_changes_nothing(given, message):
+    before = current()
+    with pytest.raises(ct.ArgumentError, match=message):
+        ct.configure(allow_tf32=True, **given)
+    with pytest.raises(ct.ArgumentError, match=message), ct.settings(**given):
+        pass
+    assert current() == before
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("CONVTUNE_ONMISS", "error", "did you mean 'CONVTUNE_ON_MISS'"),
+        ("CONVTUNE_EFFORT", "max", "CONVTUNE_EFFORT is 'max'"),
+    ],
+)
+def test_a_wrong_variable(monkeypatch, name, value, message):
+    monkeypatch.setenv(name, value)
+    with pytest.raises(ct.ArgumentError, match=message):
+        current()
+
+
+def test_a_relative_cache_dir_stays_where_it_was(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    ct.configure(cache_dir="here")
+    monkeypatch.chdir("/")
+    assert current().cache_dir == str(tmp_path / "here")
