@@ -15,7 +15,7 @@ def load(tmp_path):
     def load_text(text, **overrides):
         path = tmp_path / "w.toml"
         path.write_bytes(text.encode() if isinstance(text, str) else text)
-        return workloads.load([path], overrides)
+        return workloads.load([path], overrides).jobs
 
     return load_text
 

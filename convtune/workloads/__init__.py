@@ -1,28 +1,101 @@
 """Workloads: files that list layers, and the problems that those layers pose."""
 
-from collections.abc import Iterable, Mapping
-from os import PathLike
+import os
+import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from convtune.errors import ArgumentError
-from convtune.workloads.expansion import Job, distinct, jobs_of
-from convtune.workloads.layer import checked, make_layer
-from convtune.workloads.toml import read_toml
+from convtune.errors import ArgumentError, ArgumentTypeError, suggestion
+from convtune.workloads import recorded, structured, table
+from convtune.workloads.expansion import Collector, Job
+from convtune.workloads.layer import checked
+from convtune.workloads.spelling import batch_sizes
+from convtune.workloads.text import read_text, shipped
+from convtune.workloads.workload import Workload
 
-__all__ = ["Job", "load"]
+__all__ = ["Job", "Workload", "load"]
+
+_TEXT_READERS = {
+    ".toml": structured.read_toml,
+    ".yaml": structured.read_yaml,
+    ".yml": structured.read_yaml,
+    ".json": structured.read_json,
+    ".csv": table.read_table,
+    ".tsv": table.read_table,
+    ".txt": table.read_table,
+}
 
 
-def load(
-    paths: Iterable[str | PathLike[str]], overrides: Mapping[str, Any] | None = None
-) -> list[Job]:
-    """Return the distinct problems of some files. All of them are checked before any is used."""
-    forced = checked({k: v for k, v in (overrides or {}).items() if v is not None})
-    jobs: list[Job] = []
-    for path in paths:
-        for place, fields in read_toml(Path(path)):
-            try:
-                jobs += jobs_of(make_layer(fields | forced))
-            except ArgumentError as error:
-                raise ArgumentError(f"{place}: {error}") from None
-    return distinct(jobs)
+def load(sources: Any, overrides: Mapping[str, Any] | None = None, dims: Any = None) -> Workload:
+    """Return the distinct problems of one source or a list of them, all checked.
+
+    A source is a file, a shipped network's name, a dict or a ``Workload``. ``overrides`` are
+    layer keys that beat the sources' own, and ``dims`` gives a model's symbolic sizes.
+    """
+    given = {name: value for name, value in (overrides or {}).items() if value is not None}
+    collector = Collector(checked(given), _checked_dims(dims))
+    for source in sources if isinstance(sources, list | tuple) else [sources]:
+        _add(collector, source)
+    if unused := collector.dims.keys() - collector.symbols:
+        name = min(unused)
+        hint = suggestion(name, sorted(collector.symbols)) if collector.symbols else "it has none"
+        raise ArgumentError(f"dim has {name!r}, which is no symbolic size of the workload; {hint}")
+    return Workload(collector.jobs, collector.unresolved)
+
+
+def _checked_dims(dims: Any) -> dict[str, tuple[int, ...]]:
+    if not isinstance(dims, Mapping | None):
+        raise ArgumentTypeError(f"dim is a {type(dims).__name__}; expected a dict of sizes by name")
+    return {name: batch_sizes(sizes, f"dim {name}") for name, sizes in (dims or {}).items()}
+
+
+def _add(collector: Collector, source: Any) -> None:
+    if isinstance(source, Workload):
+        collector.add_problems(source.jobs)
+        collector.unresolved += source.unresolved
+    elif isinstance(source, Mapping):
+        collector.add_layers(structured.read_mapping(source))
+    elif isinstance(source, str | os.PathLike):
+        _add_file(collector, _locate(Path(source)))
+    else:
+        kind = type(source).__name__
+        raise ArgumentTypeError(
+            f"workload is a {kind}; expected a path, a name, a dict or a Workload"
+        )
+
+
+def _add_file(collector: Collector, path: Path) -> None:
+    suffix = path.suffix.lower()
+    if suffix == ".onnx":
+        from convtune.workloads.onnx_model import add_model
+
+        return add_model(collector, path)
+    reader = _TEXT_READERS.get(suffix)
+    text = read_text(path, any_encoding=reader is table.read_table)
+    if recorded.is_recorded(text):
+        collector.add_problems(recorded.read_recorded(text, str(path)))
+    elif reader is not None:
+        collector.add_layers(reader(text, str(path)))
+    elif not text.strip():
+        raise ArgumentError(f"{path} is empty")
+    else:
+        kinds = ", ".join([*_TEXT_READERS, ".onnx"])
+        raise ArgumentError(f"{path} is no recorded file, and its name ends in none of {kinds}")
+
+
+def _locate(path: Path) -> Path:
+    """A file of the user's comes before a shipped network of the same name."""
+    if len(path.parts) != 1 or (os.path.exists(path) and not os.path.isdir(path)):
+        return path
+    networks = shipped()
+    for name, file in networks.items():
+        if _letters(path.name.removesuffix(".toml")) == _letters(name):
+            return file
+    if path.suffix or os.path.isdir(path):
+        return path
+    raise ArgumentError(f"{path} is no file, and no shipped network; {suggestion(path, networks)}")
+
+
+def _letters(name: str) -> str:
+    return re.sub("[-_]", "", name.lower())

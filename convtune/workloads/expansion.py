@@ -1,14 +1,17 @@
 """The problems that a layer poses: exactly those that calling it from Python will."""
 
 import itertools
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from convtune.descriptors import ConvolutionDescriptor
+from convtune.errors import ArgumentError
 from convtune.geometry import forward_problem, per_axis, transposed_shapes
 from convtune.problem import BACKWARD_DATA, FORWARD, Epilogue, Problem
-from convtune.workloads.layer import Layer
+from convtune.workloads.layer import Layer, make_layer
+from convtune.workloads.text import Fields
 
+MOST_PROBLEMS = 100_000
 # A transposed layer runs forwards by the backward-data pass, and the other way round.
 _TRANSPOSED = {FORWARD: BACKWARD_DATA, BACKWARD_DATA: FORWARD}
 
@@ -41,6 +44,54 @@ def _convolution(layer: Layer, batch: int, dtype: str) -> Problem:
         return forward_problem(x, (layer.filters, channels // layer.groups, *kernel), conv, dtype)
     w = (channels, layer.filters // layer.groups, *kernel)
     return forward_problem(transposed_shapes(x, w, conv, layer.output_padding)[0], w, conv, dtype)
+
+
+class Collector:
+    """Gathers the problems of all sources under the options, and holds them to a number."""
+
+    def __init__(self, overrides: Mapping[str, Any], dims: dict[str, tuple[int, ...]]) -> None:
+        self.overrides, self.dims = overrides, dims
+        self.symbols: set[str] = set()  # the symbolic sizes that models have
+        self.unresolved: list[tuple[str, str]] = []
+        self._jobs: dict[tuple[Problem, bool | None], Job] = {}
+        self._seen = 0
+
+    @property
+    def jobs(self) -> list[Job]:
+        return list(self._jobs.values())
+
+    def add_layers(self, layers: Iterable[Fields]) -> None:
+        for place, values in layers:
+            try:
+                self.add(jobs_of(make_layer({**values, **self.overrides})))
+            except ArgumentError as error:
+                raise ArgumentError(f"{place}: {error}") from None
+
+    def add_problems(self, jobs: Iterable[Job]) -> None:
+        """Add exactly these problems, as far as the options leave them so."""
+        for job in jobs:
+            self.add(_overridden(job, self.overrides))
+
+    def add(self, jobs: Iterable[Job]) -> None:
+        for job in jobs:
+            self._jobs.setdefault((job.problem, job.tf32), job)
+            self._seen += 1
+            # Repeats cost time too, so there is a limit on them as well.
+            if len(self._jobs) > MOST_PROBLEMS or self._seen > 10 * MOST_PROBLEMS:
+                raise ArgumentError(
+                    f"the workload has more than {MOST_PROBLEMS:,} problems; "
+                    "split it, or give fewer batch sizes"
+                )
+
+
+def _overridden(job: Job, overrides: Mapping[str, Any]) -> Iterator[Job]:
+    problem = job.problem
+    if problem.pass_ not in overrides.get("passes", [problem.pass_]):
+        return
+    own = {"batch": problem.x[0], "dtype": problem.dtype, "layout": problem.order}
+    for batch, dtype, order in itertools.product(*(overrides.get(k, [v]) for k, v in own.items())):
+        changed = problem._replace(x=(batch, *problem.x[1:]), dtype=dtype, order=order)
+        yield Job(job.name, changed.canonical(), overrides.get("allow_tf32", job.tf32))
 
 
 def distinct(jobs: Iterable[Job]) -> list[Job]:

@@ -1,14 +1,15 @@
 """One layer of a workload: its keys, their defaults, and the values that each takes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from convtune.arguments import activation_name
-from convtune.arrays import check_layout
-from convtune.descriptors import ConvolutionDescriptor, checked_shape, integer, integers
+from convtune.descriptors import MODES
 from convtune.dtypes import ITEMSIZE
-from convtune.errors import ArgumentError, ConvtuneError, suggestion
-from convtune.problem import NCHW, PASSES, Shape
+from convtune.errors import ArgumentError, suggestion
+from convtune.geometry import NAMED_PADDINGS
+from convtune.problem import ACTIVATIONS, NCHW, NHWC, PASSES, Shape
+from convtune.workloads import spelling
+from convtune.workloads.spelling import Check, flag, one_of, per_axis, several, shown, whole, word
 
 
 class Layer(NamedTuple):
@@ -33,80 +34,79 @@ class Layer(NamedTuple):
     passes: tuple[str, ...] = PASSES
 
 
-Check = Callable[[Any, str], Any]
+_DTYPES = {
+    "float16": ("fp16", "f16", "half"),
+    "bfloat16": ("bf16",),
+    "float32": ("fp32", "f32", "float", "single"),
+    "float64": ("fp64", "f64", "double"),
+}
+_DTYPE_ALIASES = {
+    prefix + alias: name
+    for name, aliases in _DTYPES.items()
+    for alias in (name, *aliases)
+    for prefix in ("", "torch.")
+}
+_LAYOUT_ALIASES = {"channels_first": NCHW, "channels_last": NHWC}
+_PASS_ALIASES = {"fprop": "forward", "dgrad": "backward_data", "wgrad": "backward_filter"}
+_activation = one_of(("identity", *ACTIVATIONS), {"none": "identity", "swish": "silu"})
+_named_padding = one_of(NAMED_PADDINGS, {"same_upper": "same"})
 
 
-def _of_type(kind: type, expected: str) -> Check:
-    def check(value: Any, key: str) -> Any:
-        if not isinstance(value, kind):
-            raise ArgumentError(f"{key} is {value!r}; expected {expected}")
-        return value
-
-    return check
-
-
-def _one_of(*words: str) -> Check:
-    def check(value: Any, key: str) -> str:
-        if not isinstance(value, str) or value not in words:
-            raise ArgumentError(f"{key} has {value!r}; {suggestion(value, words)}")
-        return value
-
-    return check
-
-
-def _several(check: Check) -> Check:
-    def check_all(value: Any, key: str) -> tuple[Any, ...]:
-        values = value if isinstance(value, list | tuple | range) else [value]
-        if not values:
-            raise ArgumentError(f"{key} is empty; expected at least one value")
-        return tuple(dict.fromkeys(check(item, key) for item in values))
-
-    return check_all
-
-
-def _geometry(value: Any, key: str) -> Any:
-    return getattr(ConvolutionDescriptor(**{key: value}), key)
-
-
-def _positive(value: Any, key: str) -> int:
-    return integer(value, key, 1)
+def _name(value: Any, key: str) -> str:
+    if not isinstance(value, str | int | float) or shown(value) == "a huge number":
+        raise ArgumentError(f"name is {shown(value)}; expected text")
+    return str(value).strip()
 
 
 def _input(value: Any, key: str) -> Shape:
-    shape = checked_shape(value, key)
-    if not 1 <= len(shape) <= 4 or 0 in shape:
-        raise ArgumentError(
-            f"input is {value}; expected the channels, then 0 to 3 sizes, all above 0"
-        )
+    shape = per_axis(value, key)
+    if not isinstance(shape, tuple) or not shape:
+        raise ArgumentError(f"input is {shown(value)}; expected [channels, then 0 to 3 sizes]")
     return shape
 
 
-_flag = _of_type(bool, "true or false")
-_CHECKS: dict[str, Check] = {
-    "name": _of_type(str, "text"),
+def _padding(value: Any, key: str) -> Any:
+    if isinstance(value, str) and value.strip()[:1].isalpha():
+        return _named_padding(value, key)
+    if not spelling.is_list(value):
+        return whole(value, key, 0)
+    if len(value) > 3:
+        raise ArgumentError(
+            f"padding has {len(value)} values; expected one, or [before, after], an axis"
+        )
+    return tuple(per_axis(axis, key, 0) for axis in value)
+
+
+CHECKS: dict[str, Check] = {
+    "name": _name,
     "input": _input,
-    "filters": _positive,
-    "kernel": lambda value, key: integers(value, key, 1),
-    **dict.fromkeys(("stride", "padding", "dilation", "groups", "mode"), _geometry),
-    "output_padding": lambda value, key: integers(value, key, 0),
-    "activation": lambda value, key: activation_name(value),
-    **dict.fromkeys(("transposed", "bias", "residual", "allow_tf32"), _flag),
-    "batch": _several(_positive),
-    "dtype": _several(_one_of(*ITEMSIZE)),
-    "layout": _several(check_layout),
-    "passes": _several(_one_of(*PASSES)),
+    "filters": whole,
+    "groups": whole,
+    **dict.fromkeys(("kernel", "stride", "dilation"), per_axis),
+    "padding": _padding,
+    "output_padding": lambda value, key: per_axis(value, key, 0),
+    "mode": one_of(MODES),
+    "activation": lambda value, key: _activation(value, key).replace("identity", "") or None,
+    **dict.fromkeys(("transposed", "bias", "residual", "allow_tf32"), flag),
+    "batch": spelling.batch_sizes,
+    "dtype": several(one_of(ITEMSIZE, _DTYPE_ALIASES)),
+    "layout": several(one_of((NCHW, NHWC), _LAYOUT_ALIASES)),
+    "passes": several(one_of(PASSES, _PASS_ALIASES)),
 }
 
 
+def layer_key(given: Any) -> str:
+    """Return a key in its own spelling. An unknown one is an error, never ignored."""
+    if not isinstance(given, str) or word(given) not in CHECKS:
+        raise ArgumentError(
+            f"{shown(given)} is not a key of a layer; {suggestion(str(given)[:80], CHECKS)}"
+        )
+    return word(given)
+
+
 def checked(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the fields in ``Layer``'s own types. An unknown key is an error."""
-    for key in fields:
-        if key not in _CHECKS:
-            raise ArgumentError(f"{key!r} is not a key of a layer; {suggestion(key, _CHECKS)}")
-    try:
-        return {key: _CHECKS[key](value, key) for key, value in fields.items()}
-    except ConvtuneError as error:
-        raise ArgumentError(str(error)) from None
+    """Return the fields in ``Layer``'s own types."""
+    return {layer_key(key): CHECKS[layer_key(key)](value, key) for key, value in fields.items()}
 
 
 def make_layer(fields: Mapping[str, Any]) -> Layer:

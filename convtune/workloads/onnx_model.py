@@ -1,0 +1,222 @@
+"""The convolutions of an ONNX model, with their shapes from ONNX's own inference."""
+
+import itertools
+from collections.abc import Iterator
+from math import prod
+from pathlib import Path
+from typing import Any
+
+from convtune.errors import ArgumentError
+from convtune.workloads.expansion import Collector, jobs_of
+from convtune.workloads.layer import checked, make_layer
+from convtune.workloads.onnx_layer import Tensor, UnresolvedError, is_convolution, layer_fields
+from convtune.workloads.spelling import MOST_VALUES
+from convtune.workloads.text import read_bytes
+
+LARGEST_MODEL = 2**31 - 1  # protobuf's own limit
+_MOST_NODES = 10**6  # with functions written out
+# Inference reads the values of small tensors, which may be shapes; of weights it needs none.
+_LARGEST_CONSTANT = 256
+
+
+def add_model(collector: Collector, path: Path) -> None:
+    model = _read(path)
+    symbols = _symbols(model)
+    collector.symbols |= symbols.keys()
+    choices = _choices(symbols, collector, path)
+    # A model with a fixed batch cannot be inferred anew: its reshapes may hold that size.
+    rescaled = "batch" in collector.overrides and not any(symbols.values())
+    for values in itertools.product(*choices.values()):
+        sizes = {
+            name: values[list(choices).index(key)]
+            for name, key in _keys(symbols, collector).items()
+        }
+        for name, fields in _layers(model, sizes, collector):
+            if rescaled:
+                fields["batch"] = _rescaled(fields["batch"], model, collector.overrides["batch"])
+            _add_layer(collector, name, fields)
+    if not any(is_convolution(node) for graph in _graphs(model.graph) for node in graph.node):
+        raise ArgumentError(f"{path} has no Conv or ConvTranspose node")
+
+
+def _add_layer(collector: Collector, name: str, fields: dict[str, Any]) -> None:
+    overrides = {key: value for key, value in collector.overrides.items() if key != "batch"}
+    try:
+        jobs = list(jobs_of(make_layer(checked({"name": name} | fields | overrides))))
+    except ArgumentError as error:
+        collector.unresolved.append((name, str(error)))
+    else:
+        collector.add(jobs)
+
+
+def _read(path: Path) -> Any:
+    try:
+        import onnx
+        import onnx.inliner
+        from google.protobuf.message import DecodeError
+    except ImportError:
+        raise ArgumentError(f"{path} needs ONNX; install convtune with its extra onnx") from None
+    data = read_bytes(path, LARGEST_MODEL)
+    try:
+        model = onnx.load_model_from_string(data)
+        for graph in _graphs(model.graph):
+            _drop_weights(graph)
+        _check_size(model)
+        return onnx.inliner.inline_local_functions(model) if model.functions else model
+    except (DecodeError, RuntimeError, ValueError, onnx.checker.ValidationError) as error:
+        raise ArgumentError(f"{path} is not an ONNX model that can be read: {error}") from None
+
+
+def _graphs(graph: Any) -> Iterator[Any]:
+    yield graph
+    for node in graph.node:
+        for inner in _subgraphs(node):
+            yield from _graphs(inner)
+
+
+def _subgraphs(node: Any) -> Iterator[Any]:
+    for attribute in node.attribute:
+        yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
+
+
+def _drop_weights(graph: Any) -> None:
+    constants = (a.t for node in graph.node for a in node.attribute if a.HasField("t"))
+    for tensor in (*graph.initializer, *constants):
+        if prod(tensor.dims) > _LARGEST_CONSTANT:
+            for field in ("raw_data", "float_data", "double_data", "int32_data", "int64_data"):
+                tensor.ClearField(field)
+
+
+def _check_size(model: Any) -> None:
+    """Functions that call each other can make a small file endless once written out."""
+    functions = {(function.domain, function.name): function for function in model.functions}
+    sizes: dict[tuple[str, str], int] = {}
+
+    def size(body: Any) -> int:
+        calls = [(node.domain, node.op_type) for graph in _graphs(body) for node in graph.node]
+        for call in set(calls) & functions.keys():
+            if call not in sizes:
+                sizes[call] = _MOST_NODES + 1  # what a function that calls itself finds
+                sizes[call] = size(functions[call])
+        return sum(sizes.get(call, 1) for call in calls)
+
+    if size(model.graph) > _MOST_NODES:
+        raise ValueError(f"with its functions written out it has over {_MOST_NODES:,} nodes")
+
+
+def _inputs(model: Any) -> list[Any]:
+    weights = {tensor.name for tensor in model.graph.initializer}
+    return [value for value in model.graph.input if value.name not in weights]
+
+
+def _open_axes(value: Any) -> Iterator[tuple[int, Any, str]]:
+    """Yield each axis without a size, with its symbol, or else its tensor's name and its number."""
+    for axis, dim in enumerate(value.type.tensor_type.shape.dim):
+        if dim.dim_value <= 0:
+            yield axis, dim, dim.dim_param or f"{value.name}.{axis}"
+
+
+def _symbols(model: Any) -> dict[str, bool]:
+    """Return the inputs' symbolic sizes, and whether each is a batch: only ever a first axis."""
+    symbols: dict[str, bool] = {}
+    for value in _inputs(model):
+        for axis, _, name in _open_axes(value):
+            symbols[name] = symbols.get(name, True) and axis == 0
+    return symbols
+
+
+def _keys(symbols: dict[str, bool], collector: Collector) -> dict[str, str]:
+    """Return the option that fills each symbol. All batches take one size together."""
+    return {
+        name: "" if batch and name not in collector.dims else name
+        for name, batch in symbols.items()
+    }
+
+
+def _choices(
+    symbols: dict[str, bool], collector: Collector, path: Path
+) -> dict[str, tuple[int, ...]]:
+    options = {"": collector.overrides.get("batch", (1,)), **collector.dims}
+    keys = dict.fromkeys(_keys(symbols, collector).values())
+    # A size that nothing gives is an error only if a convolution depends on it.
+    choices = {key: options.get(key, (0,)) for key in keys}
+    if prod(map(len, choices.values())) > MOST_VALUES:
+        raise ArgumentError(f"{path}: batch and dim make more than {MOST_VALUES} combinations")
+    return choices
+
+
+def _rescaled(batch: int, model: Any, wanted: tuple[int, ...]) -> list[int]:
+    """Scale a layer's batch, which a reshape may have made a multiple of the model's."""
+    shapes = [value.type.tensor_type.shape.dim for value in _inputs(model)]
+    own = next((shape[0].dim_value for shape in shapes if shape), batch)
+    return [size * (batch // own if batch % own == 0 else 1) for size in wanted]
+
+
+def _layers(
+    model: Any, sizes: dict[str, int], collector: Collector
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    found = list(_resolved(_inferred(model, sizes, keep_notes=False).graph, {}))
+    if any(isinstance(layer, UnresolvedError) for _, layer in found):
+        # The file's own shapes can bridge an operator that inference does not know.
+        noted = _resolved(_inferred(model, sizes, keep_notes=True).graph, {})
+        found = [
+            b if isinstance(a[1], UnresolvedError) else a for a, b in zip(found, noted, strict=True)
+        ]
+    unfilled = [name for name, size in sizes.items() if not size]
+    for name, layer in found:
+        if not isinstance(layer, UnresolvedError):
+            yield name, layer
+        elif unfilled and layer.lacks_shape:
+            options = " ".join(f"--dim {symbol}=SIZE" for symbol in unfilled)
+            raise ArgumentError(f"the layer {name!r} cannot be resolved: {layer}; give {options}")
+        else:
+            collector.unresolved.append((name, str(layer)))
+
+
+def _inferred(model: Any, sizes: dict[str, int], keep_notes: bool) -> Any:
+    """Shapes noted in the file may be left from another batch size, so they come second."""
+    import onnx
+
+    filled = onnx.ModelProto()
+    filled.CopyFrom(model)
+    for graph in _graphs(filled.graph):
+        if not keep_notes:
+            del graph.value_info[:]
+            for value in graph.output:
+                if value.type.HasField("tensor_type"):
+                    value.type.tensor_type.ClearField("shape")
+        for value in (*graph.input, *graph.value_info, *graph.output):
+            for _, dim, name in _open_axes(value):
+                if sizes.get(name):
+                    dim.dim_value = sizes[name]
+    try:
+        return onnx.shape_inference.infer_shapes(filled, data_prop=True)
+    except (
+        onnx.shape_inference.InferenceError,
+        onnx.checker.ValidationError,
+        ValueError,
+        RuntimeError,
+    ):
+        return filled
+
+
+def _resolved(
+    graph: Any, outer: dict[str, Tensor]
+) -> Iterator[tuple[str, dict[str, Any] | UnresolvedError]]:
+    tensors = dict(outer)
+    for value in (*graph.output, *graph.value_info, *graph.input):
+        kind = value.type.tensor_type
+        if kind.HasField("shape"):
+            tensors[value.name] = Tensor(
+                tuple(dim.dim_value for dim in kind.shape.dim), kind.elem_type
+            )
+    tensors |= {t.name: Tensor(tuple(t.dims), t.data_type) for t in graph.initializer}
+    for node in graph.node:
+        if is_convolution(node):
+            name = node.name or (node.output[0] if node.output else node.op_type)
+            try:
+                yield name, layer_fields(node, tensors)
+            except UnresolvedError as error:
+                yield name, error
+        for inner in _subgraphs(node):
+            yield from _resolved(inner, tensors)

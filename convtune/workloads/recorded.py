@@ -1,0 +1,67 @@
+"""Recorded files: exactly the problems that a program met, one a line."""
+
+import json
+import re
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from convtune.descriptors import ConvolutionDescriptor
+from convtune.errors import ArgumentError, ConvtuneError, TuningWarning, suggestion
+from convtune.geometry import check_ranks, forward_problem
+from convtune.problem import BACKWARD_FILTER, FORWARD, Problem, parse_problem
+from convtune.workloads.expansion import Job
+
+_KEYS = ("pass", "problem", "name", "allow_tf32")
+
+
+def is_recorded(text: str) -> bool:
+    return re.match(r'\s*\{\s*"(pass|problem)"\s*:', text) is not None
+
+
+def read_recorded(text: str, file: str) -> Iterator[Job]:
+    return read_lines(text, file, lambda reason: warnings.warn(reason, TuningWarning, stacklevel=2))
+
+
+def read_lines(text: str, file: str, on_torn_line: Callable[[str], None]) -> Iterator[Job]:
+    for number, line in enumerate(map(str.strip, text.split("\n")), 1):
+        if line.startswith("{") and not line.endswith("}"):
+            on_torn_line(f"{file}, line {number}: its writer was cut short, so it is left out")
+        elif line:
+            try:
+                yield _job(json.loads(line))
+            except (ValueError, RecursionError, ConvtuneError) as error:
+                raise ArgumentError(f"{file}, line {number}: {str(error)[:400]}") from None
+
+
+def _job(record: Any) -> Job:
+    if not isinstance(record, dict):
+        raise ArgumentError("expected an object with pass and problem")
+    for key in record.keys() - set(_KEYS):
+        raise ArgumentError(f"{key!r} is not a key of a recorded file; {suggestion(key, _KEYS)}")
+    pass_, key, name = record.get("pass"), record.get("problem"), record.get("name", "")
+    if not (isinstance(pass_, str) and isinstance(key, str) and isinstance(name, str)):
+        raise ArgumentError("pass and problem must be given, and they and name must be text")
+    problem = valid_problem(pass_, key)
+    tf32 = record.get("allow_tf32", problem.tf32)
+    if not isinstance(tf32, bool | None):
+        raise ArgumentError("allow_tf32 must be true, false or null")
+    return Job(name, problem._replace(tf32=False).canonical(), tf32)
+
+
+def valid_problem(pass_: str, key: str) -> Problem:
+    """Read a key, and hold it to all that a call's arguments are held to."""
+    problem = parse_problem(pass_, key)
+    conv = ConvolutionDescriptor(problem.padding, problem.stride, problem.dilation, problem.groups)
+    epilogue = problem.epilogue
+    possible = (
+        check_ranks(problem.x, problem.w, "x", "w")
+        and min(problem.x + problem.w) > 0
+        and max(problem.x + problem.w) < 2**40
+        and (pass_ == FORWARD or epilogue.activation is None)
+        and not (pass_ == BACKWARD_FILTER and epilogue.bias)
+    )
+    if not possible:
+        raise ArgumentError(f"no call poses {problem}")
+    forward_problem(problem.x, problem.w, conv, problem.dtype)
+    return problem

@@ -1,0 +1,129 @@
+"""Values as people and spreadsheets write them. What could mean two things is refused."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Mapping
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from convtune.errors import ArgumentError, suggestion
+
+MOST_VALUES = 4096
+Check = Callable[[Any, str], Any]
+
+_FLAGS = dict.fromkeys(("true", "yes", "on", "y", "1", "1.0"), True)
+_FLAGS |= dict.fromkeys(("false", "no", "off", "n", "0", "0.0"), False)
+
+
+def shown(value: Any) -> str:
+    """Return a short form of any value. Through YAML's aliases a small file holds huge ones."""
+    if isinstance(value, Mapping | list | tuple) and not (
+        isinstance(value, list | tuple)
+        and len(value) < 9
+        and all(isinstance(v, str | int | float) for v in value)
+    ):
+        return "a table" if isinstance(value, Mapping) else "a list"
+    return "a huge number" if isinstance(value, int) and abs(value) >= 2**99 else repr(value)[:80]
+
+
+def word(text: str) -> str:
+    """Return a key or a keyword without what its letter case, padding or separators add."""
+    plain = unicodedata.normalize("NFKC", text).replace("\u200b", "").replace("\ufeff", "")
+    return re.sub(r"[\s_-]+", "_", plain.strip().lower())
+
+
+def whole(value: Any, key: str, least: int = 1) -> int:
+    number = value
+    if isinstance(value, str):
+        number = _number(unicodedata.normalize("NFKC", value).strip(), key)
+    if isinstance(number, float) and number.is_integer():
+        number = int(number)
+    if (
+        not isinstance(number, Integral)
+        or isinstance(number, bool)
+        or not least <= int(number) < 2**40
+    ):
+        raise ArgumentError(f"{key} has {shown(value)}; expected a whole number of {least} or more")
+    return int(number)
+
+
+def _number(text: str, key: str) -> float | None:
+    if re.fullmatch(r"[1-9]\d{0,2}[.,]000|[1-9]\d{0,2}\.\d{3}", text, re.ASCII):
+        both = f"{re.sub('[.,]', '', text)} or {text[:-4]}"
+        raise ArgumentError(f"{key} has {text!r}, where the mark may group thousands; write {both}")
+    if re.fullmatch(r"[1-9]\d{0,2}([,' _]\d{3}){1,3}(\.0+)?", text, re.ASCII):
+        text = re.sub("[,' _]", "", text)
+    if re.fullmatch(r"\+?\d{1,15}([.,]\d{0,20})?([eE][+-]?\d{1,2})?", text, re.ASCII):
+        return float(text.replace(",", "."))
+    return None
+
+
+def is_list(value: Any) -> bool:
+    return isinstance(value, list | tuple | range) or (
+        isinstance(value, np.ndarray) and value.ndim > 0
+    )
+
+
+def _items(value: Any, key: str, most: int) -> list[Any]:
+    if len(value) > most:
+        raise ArgumentError(f"{key} has {len(value)} values; expected {most} at most")
+    return list(value)
+
+
+def per_axis(value: Any, key: str, least: int = 1) -> int | tuple[int, ...]:
+    if not is_list(value):
+        return whole(value, key, least)
+    return tuple(whole(item, key, least) for item in _items(value, key, 4))
+
+
+def flag(value: Any, key: str) -> bool:
+    if isinstance(value, str | bool | int | float) and word(shown(value).strip("'")) in _FLAGS:
+        return _FLAGS[word(str(value))]
+    raise ArgumentError(f"{key} is {shown(value)}; expected true or false")
+
+
+def one_of(words: Iterable[str], aliases: Mapping[str, str] | None = None) -> Check:
+    names = list(words)
+    known = {word(name): name for name in names} | dict(aliases or {})
+
+    def check(value: Any, key: str) -> str:
+        text = np.dtype(value).name if isinstance(value, type | np.dtype) else value
+        if not isinstance(text, str) or word(text) not in known:
+            raise ArgumentError(
+                f"{key} has {shown(value)}; {suggestion(shown(text).strip(chr(39)), names)}"
+            )
+        return known[word(text)]
+
+    return check
+
+
+def _parts(value: Any, key: str) -> list[Any]:
+    """Return the values of a list, of text with commas, or of one value alone."""
+    values = value.split(",") if isinstance(value, str) else value if is_list(value) else [value]
+    if not len(values):
+        raise ArgumentError(f"{key} is empty; expected at least one value")
+    return _items(values, key, MOST_VALUES)
+
+
+def several(check: Check) -> Check:
+    return lambda value, key: tuple(dict.fromkeys(check(part, key) for part in _parts(value, key)))
+
+
+def batch_sizes(value: Any, key: str) -> tuple[int, ...]:
+    """Read sizes such as ``8``, ``[1, 8]``, ``"1,8"`` or ``"1-64"``."""
+    sizes: dict[int, None] = {}
+    for part in _parts(value, key):
+        ends = (
+            part.split("-")
+            if isinstance(part, str) and re.match(r"\s*\d+\s*-[^-]*$", part)
+            else [part]
+        )
+        span = range(whole(ends[0], key), whole(ends[-1], key) + 1)
+        if not span or len(sizes) + len(span) > MOST_VALUES:
+            raise ArgumentError(
+                f"{key} has {shown(part)}; expected up to {MOST_VALUES} sizes, such as 1,8 or 1-64"
+            )
+        sizes |= dict.fromkeys(span)
+    return tuple(sizes)

@@ -1,0 +1,178 @@
+"""Workloads in TOML, YAML and JSON: optional ``defaults``, and a list of layers under ``conv``."""
+
+import json
+import re
+import tomllib
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from convtune.errors import ArgumentError, suggestion
+from convtune.units import format_size
+from convtune.workloads.layer import CHECKS, layer_key
+from convtune.workloads.spelling import shown, word
+from convtune.workloads.text import Fields
+
+LARGEST_YAML = 2**20  # its parser is slow
+_SECTIONS = ("defaults", "conv")
+
+
+class Table(NamedTuple):
+    """Keys in their order, repeats included, and the line on which they begin (0 if unknown)."""
+
+    pairs: list[tuple[Any, Any]]
+    line: int = 0
+
+    def __repr__(self) -> str:
+        return "a table"
+
+
+class _Document:
+    def __init__(self, text: str, file: str) -> None:
+        self._lines, self._file = text.split("\n"), file
+
+    def layers(self, root: Any) -> Iterator[Fields]:
+        sections = self._sections(root)
+        layers = sections.get("conv")
+        if not isinstance(layers, list) or not layers:
+            raise ArgumentError(
+                f"{self._file} has no layers: conv must be a list of them "
+                "(in TOML, begin each with [[conv]], in double brackets)"
+            )
+        defaults = self._fields(sections.get("defaults") or Table([]), "defaults")
+        for number, table in enumerate(layers, 1):
+            values = {"name": f"layer {number}"} | defaults | self._fields(table, f"layer {number}")
+            yield Fields(f"{self._place(table)} ({values['name']})", values)
+
+    def _sections(self, root: Any) -> dict[str, Any]:
+        if not isinstance(root, Table):
+            return {}
+        sections = {}
+        for key, value in root.pairs:
+            name = word(key) if isinstance(key, str) else None
+            if name not in _SECTIONS or name in sections:
+                fault = (
+                    "is given twice"
+                    if name in sections
+                    else f"is unknown; {suggestion(key, _SECTIONS)}"
+                )
+                raise ArgumentError(f"{self._place(root, key)}: {shown(key)} {fault}")
+            sections[name] = value
+        return sections
+
+    def _fields(self, table: Any, title: str) -> dict[str, Any]:
+        if not isinstance(table, Table):
+            raise ArgumentError(
+                f"{self._file}: {title} is {shown(table)}; expected a table of keys"
+            )
+        title = next((v[:80] for k, v in table.pairs if k == "name" and isinstance(v, str)), title)
+        seen, values = set(), {}
+        for given, value in table.pairs:
+            try:
+                key = layer_key(given)
+                if key in seen:
+                    raise ArgumentError(f"{key} is given twice; remove one")
+                seen.add(key)
+                if value is not None or key == "activation":
+                    values[key] = None if value is None else CHECKS[key](value, key)
+            except ArgumentError as error:
+                raise ArgumentError(f"{self._place(table, given)} ({title}): {error}") from None
+        return values
+
+    def _place(self, table: Table, key: Any = None) -> str:
+        """Return the file, and the line of a table or of one of its keys."""
+        if not table.line:
+            return self._file
+        line = table.line
+        if isinstance(key, str):
+            pattern = re.compile(rf"""[^#]*?(?<![\w.])["']?{re.escape(key)}["']?\s*[=:\].]""")
+            later = range(line, len(self._lines) + 1)
+            line = next((n for n in later if pattern.match(self._lines[n - 1][:4096])), line)
+        return f"{self._file}, line {line}"
+
+
+def _as_table(value: Any, line: int = 0) -> Any:
+    return Table(list(value.items()), line) if isinstance(value, Mapping) else value
+
+
+def _as_tables(root: Mapping[str, Any], lines: dict[str, list[int]]) -> Table:
+    """``lines`` has the lines of each section's headers."""
+    pairs = []
+    for key, value in root.items():
+        starts = lines.get(key, [])
+        if isinstance(value, list | tuple):
+            starts = starts if len(starts) == len(value) else [int(bool(lines))] * len(value)
+            pairs.append((key, list(map(_as_table, value, starts))))
+        else:
+            pairs.append((key, _as_table(value, starts[0] if starts else int(bool(lines)))))
+    return Table(pairs, int(bool(lines)))
+
+
+def read_mapping(root: Mapping[str, Any]) -> Iterator[Fields]:
+    return _Document("", "the workload").layers(_as_tables(root, {}))
+
+
+def read_toml(text: str, file: str) -> Iterator[Fields]:
+    try:
+        root = tomllib.loads(text + "\n")
+    except (ValueError, RecursionError) as error:
+        raise ArgumentError(f"{file} is not valid TOML: {error}") from None
+    headers: dict[str, list[int]] = {"": []}
+    for number, line in enumerate(text.split("\n"), 1):
+        if match := re.match(r"""\s*\[\[?\s*["']?([A-Za-z]+)["']?\s*\]""", line):
+            headers.setdefault(match[1], []).append(number)
+    return _Document(text, file).layers(_as_tables(root, headers))
+
+
+def read_json(text: str, file: str) -> Iterator[Fields]:
+    # Objects are finished in the order of their closing braces, which finds each one's line.
+    opened, lines, line = [], [], 1
+    for token in re.finditer(r'"(?:[^"\\\n]|\\.)*+"?|[{}\n]', text):
+        line += token[0] == "\n"
+        if token[0] == "{":
+            opened.append(line)
+        elif token[0] == "}" and opened:
+            lines.append(opened.pop())
+    starts = iter(lines)
+    try:
+        root = json.loads(text, object_pairs_hook=lambda pairs: Table(pairs, next(starts, 0)))
+    except (ValueError, RecursionError) as error:
+        raise ArgumentError(f"{file} is not valid JSON: {error}") from None
+    return _Document(text, file).layers(root)
+
+
+def read_yaml(text: str, file: str) -> Iterator[Fields]:
+    import yaml
+
+    if len(text) > LARGEST_YAML:
+        raise ArgumentError(f"{file} is larger than {format_size(LARGEST_YAML)}, the most for YAML")
+    try:
+        root = _from_yaml(yaml.compose(text, yaml.SafeLoader), {})
+    except (yaml.YAMLError, RecursionError) as error:
+        raise ArgumentError(f"{file} is not valid YAML: {' '.join(str(error).split())}") from None
+    return _Document(text, file).layers(root)
+
+
+def _from_yaml(node: Any, done: dict[int, Any]) -> Any:
+    """Scalars stay text: YAML 1.1 would read 010 as 8, and a layer named no as false."""
+    if node is None or node.id == "scalar":
+        return None if node is None or node.tag.endswith(":null") else node.value
+    if id(node) not in done:
+        if node.id == "sequence":
+            done[id(node)] = [_from_yaml(item, done) for item in node.value]
+        else:
+            pairs = [(_from_yaml(key, done), _from_yaml(value, done)) for key, value in node.value]
+            done[id(node)] = Table(_with_merges(pairs), node.start_mark.line + 1)
+    return done[id(node)]
+
+
+def _with_merges(pairs: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+    """Apply ``<<``: a table's own keys come first, then those of each table that it names."""
+    result = [(key, value) for key, value in pairs if key != "<<"]
+    keys = {shown(key) for key, _ in result}
+    for named in (value for key, value in pairs if key == "<<"):
+        for table in named if isinstance(named, list) else [named]:
+            for key, value in table.pairs[:64] if isinstance(table, Table) else [("<<", table)]:
+                if shown(key) not in keys:
+                    keys.add(shown(key))
+                    result.append((key, value))
+    return result

@@ -1,0 +1,136 @@
+"""Workloads as CSV or TSV: a 2-D layer a row, in cuDNN's letters."""
+
+import csv
+import io
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from convtune.errors import ArgumentError, suggestion
+from convtune.workloads.layer import CHECKS
+from convtune.workloads.spelling import Check, shown, whole, word
+from convtune.workloads.text import Fields
+
+_REQUIRED = ("n", "c", "h", "w", "k", "r", "s")
+_PAIRS = {"padding": ("pad", 0), "stride": ("stride", 1), "dilation": ("dilation", 1)}
+_LAYER_KEYS = ("groups", "dtype", "layout", "name", "bias", "activation", "residual", "passes")
+_COLUMNS: dict[str, Check] = {
+    **dict.fromkeys((*_REQUIRED, "stride_h", "stride_w", "dilation_h", "dilation_w"), whole),
+    **dict.fromkeys(("pad_h", "pad_w"), lambda value, key: whole(value, key, 0)),
+    **{key: CHECKS[key] for key in _LAYER_KEYS},
+}
+_BY_LETTERS = {name.replace("_", ""): name for name in _COLUMNS}
+_DELIMITERS = ",;\t|"
+_MOST_TITLE_LINES = 100
+
+
+def read_table(text: str, file: str) -> Iterator[Fields]:
+    lines = text.split("\n")
+    start, delimiter = _find_header(lines, file)
+    rows = _rows(lines, start, delimiter, file)
+    place, header = next(rows)
+    columns, found = _columns(header, place), False
+    for place, cells in rows:
+        if [_column(cell) for cell in cells] != [_column(cell) for cell in header]:
+            found = True
+            try:
+                yield Fields(place, _layer(_values(columns, cells), place))
+            except ArgumentError as error:
+                raise ArgumentError(f"{place}: {error}") from None
+    if not found:
+        raise ArgumentError(f"{file} has a header and no layers")
+
+
+def _column(cell: str) -> str | None:
+    return _BY_LETTERS.get(word(cell).replace("_", "").lstrip("#"))
+
+
+def _find_header(lines: list[str], file: str) -> tuple[int, str]:
+    """Return the first line that names most of the required columns, and its delimiter."""
+    for index, line in enumerate(lines[:_MOST_TITLE_LINES]):
+        for delimiter in _DELIMITERS:
+            cells = [cell.strip().strip('"') for cell in line[:4096].split(delimiter)]
+            if len({_column(cell) for cell in cells} & set(_REQUIRED)) >= 4:
+                return index, delimiter
+            if len(cells) >= len(_REQUIRED) and sum(cell.isdigit() for cell in cells) >= len(
+                _REQUIRED
+            ):
+                raise ArgumentError(
+                    f"{file}, line {index + 1}: figures come before any header; "
+                    f"begin with a line such as {','.join(_REQUIRED)}"
+                )
+    raise ArgumentError(
+        f"{file} has no header; expected a line with the columns {', '.join(_REQUIRED)}, "
+        "between commas, semicolons or tabs"
+    )
+
+
+def _rows(
+    lines: list[str], start: int, delimiter: str, file: str
+) -> Iterator[tuple[str, list[str]]]:
+    """Yield each row that holds something, with its place."""
+    body = io.StringIO("\n".join(lines[start:]))
+    reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True)
+    first = start + 1
+    try:
+        for row in reader:
+            cells = [cell.strip() for cell in row]
+            if any("\n" in cell and cell.count(delimiter) >= len(_REQUIRED) for cell in cells):
+                raise csv.Error("a quotation mark is left open, and takes in the rows below")
+            is_comment = (
+                first > start + 1
+                and any(cells)
+                and cells[0].startswith("#")
+                and not any(c.isdigit() for c in cells)
+            )
+            if any(cells) and not is_comment:
+                yield f"{file}, line {first}", cells
+            first = start + reader.line_num + 1
+    except csv.Error as error:
+        raise ArgumentError(f"{file}, line {first}: {error}") from None
+
+
+def _columns(header: list[str], place: str) -> list[str | None]:
+    columns = [_column(cell) for cell in header]
+    for cell, column in zip(header, columns, strict=True):
+        if cell and column is None:
+            raise ArgumentError(
+                f"{place}: the column {shown(cell)} is unknown; {suggestion(cell[:80], _COLUMNS)}"
+            )
+        if column and columns.count(column) > 1:
+            raise ArgumentError(f"{place}: the column {column} is given twice; remove one")
+    if missing := [name for name in _REQUIRED if name not in columns]:
+        raise ArgumentError(f"{place}: the header lacks {', '.join(missing)}; add that column")
+    return columns
+
+
+def _values(columns: list[str | None], cells: list[str]) -> dict[str, Any]:
+    if lacking := [column for column in columns[len(cells) :] if column and column != "name"]:
+        raise ArgumentError(
+            f"the row has {len(cells)} cells, and ends before {lacking[0]}; "
+            "give each column a cell, empty for its default"
+        )
+    values = {}
+    for number, (column, cell) in enumerate(itertools.zip_longest(columns, cells), 1):
+        if cell and column is None:
+            raise ArgumentError(
+                f"cell {number}, {shown(cell)}, has no column; name it in the header or remove it"
+            )
+        if cell and column:
+            values[column] = _COLUMNS[column](cell, column)
+    if missing := [name for name in _REQUIRED if name not in values]:
+        raise ArgumentError(f"{missing[0]} is empty; expected a whole number of 1 or more")
+    return values
+
+
+def _layer(row: dict[str, Any], place: str) -> dict[str, Any]:
+    layer = {
+        "name": place.rpartition(", ")[2],
+        "batch": (row["n"],),
+        "input": (row["c"], row["h"], row["w"]),
+        "filters": row["k"],
+        "kernel": (row["r"], row["s"]),
+    }
+    for key, (stem, default) in _PAIRS.items():
+        layer[key] = (row.get(f"{stem}_h", default), row.get(f"{stem}_w", default))
+    return layer | {key: row[key] for key in _LAYER_KEYS if key in row}

@@ -1,0 +1,44 @@
+"""A workload once it has been read."""
+
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from convtune.errors import ArgumentError
+from convtune.problem import Problem
+from convtune.recording import line_of
+from convtune.workloads.expansion import Job, distinct
+
+
+class Workload:
+    """Distinct problems with their layers' names, and the layers that could not be resolved."""
+
+    def __init__(self, jobs: Iterable[Job], unresolved: Iterable[tuple[str, str]] = ()) -> None:
+        self.jobs = distinct(jobs)
+        self.unresolved = tuple(dict.fromkeys(unresolved))  # names, each with its reason
+
+    @classmethod
+    def of_problems(cls, named: Iterable[tuple[str, Problem, bool | None]]) -> "Workload":
+        """Take names, problems, and whether each allows TF32 (None for both ways)."""
+        return cls(
+            Job(name, problem._replace(tf32=False), tf32)
+            for name, problem, tf32 in named
+            if not problem.empty
+        )
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the problems as a recorded file, which ``warm`` reads under any name."""
+        lines = [line_of(job.problem, name=job.name, allow_tf32=job.tf32) for job in self.jobs]
+        try:
+            Path(path).write_bytes(b"".join(line + b"\n" for line in lines))
+        except OSError as error:
+            raise ArgumentError(f"{path} cannot be written: {error.strerror}") from None
+
+    def __iter__(self) -> Iterator[Job]:
+        return iter(self.jobs)
+
+    def __len__(self) -> int:
+        return len(self.jobs)
+
+    def __repr__(self) -> str:
+        return f"<Workload of {len(self)} problems>"
