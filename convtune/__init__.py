@@ -25,6 +25,7 @@ from convtune.errors import (
 from convtune.gradients import vjp
 from convtune.plan import Plan, plan_backward_data, plan_backward_filter, plan_forward
 from convtune.tuning.choice import Measurement, choose
+from convtune.warming import warm
 
 __version__ = "0.1.0"
 
@@ -57,4 +58,5 @@ __all__ = [
     "settings",
     "stats",
     "vjp",
+    "warm",
 ]

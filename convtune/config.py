@@ -14,7 +14,7 @@ from convtune.errors import ArgumentError, suggestion
 from convtune.units import parse_size
 
 EFFORTS = ("quick", "normal", "exhaustive")
-ON_MISS = ("tune", "heuristic", "error")
+ON_MISS = ("tune", "heuristic", "nearest", "error")
 OFF = "off"
 _PREFIX = "CONVTUNE_"
 _WORDS = dict.fromkeys(("1", "true", "yes", "on"), True)
@@ -31,6 +31,7 @@ class Settings(NamedTuple):
     on_miss: str = "tune"
     effort: str | None = None
     cache_dir: str | None = None
+    record: str | None = None
 
 
 def _refuse(name: str, value: object, expected: str) -> ArgumentError:
@@ -72,12 +73,15 @@ def _one_of(*words: str) -> Callable[[str, Any], str]:
     return parse
 
 
-def _parse_folder(name: str, value: Any) -> str:
-    path = os.fspath(value) if isinstance(value, str | os.PathLike) else None
-    if not isinstance(path, str) or not path.strip() or "\0" in path:
-        raise _refuse(name, value, "a folder, or 'off'")
-    # Absolute, so that the cache stays where it is when the program changes folder.
-    return OFF if path.lower() == OFF else os.path.abspath(os.path.expanduser(path))
+def _path(expected: str) -> Callable[[str, Any], str]:
+    def parse(name: str, value: Any) -> str:
+        path = os.fspath(value) if isinstance(value, str | os.PathLike) else None
+        if not isinstance(path, str) or not path.strip() or "\0" in path:
+            raise _refuse(name, value, expected)
+        # Absolute, so that it stays where it is when the program changes folder.
+        return OFF if path.lower() == OFF else os.path.abspath(os.path.expanduser(path))
+
+    return parse
 
 
 _PARSERS: dict[str, Callable[[str, Any], Any]] = {
@@ -87,7 +91,8 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "allow_tf32": _parse_flag,
     "on_miss": _one_of(*ON_MISS),
     "effort": _one_of(*EFFORTS),
-    "cache_dir": _parse_folder,
+    "cache_dir": _path("a folder, or 'off'"),
+    "record": _path("a file, or 'off'"),
 }
 
 

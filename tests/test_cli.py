@@ -136,8 +136,8 @@ def test_settings_go_before_or_after_the_command(network, tmp_path, cache_dir):
     ("arguments", "message"),
     [
         (["nowhere.toml"], "nowhere.toml cannot be read"),
-        (["--batch", "8-1"], "--batch is '8-1'"),
-        (["--batch", "0"], "batch has 0"),
+        (["--batch", "8-1"], "batch has '8-1'"),
+        (["--batch", "0"], "batch has '0'"),
         (["--dtype", "float8"], "dtype has 'float8'"),
         (["--passes", "backward"], "did you mean 'backward_data'"),
         (["--device", "tpu"], "device is 'tpu'"),

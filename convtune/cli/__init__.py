@@ -8,7 +8,7 @@ from convtune import __version__
 from convtune.cli.command import with_settings
 from convtune.cli.doctor import doctor
 from convtune.cli.plan import plan
-from convtune.cli.show import show
+from convtune.cli.show import COMMANDS as INSPECTION
 from convtune.cli.warm import check, warm
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, no_args_is_help=True)
@@ -33,7 +33,7 @@ def _root(
     """Convolutions that are tuned once and remembered."""
 
 
-for function in (warm, check, plan, show, doctor):
+for function in (warm, check, plan, *INSPECTION, doctor):
     app.command()(with_settings(function))
 
 

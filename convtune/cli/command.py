@@ -11,7 +11,13 @@ import typer
 
 from convtune import config
 from convtune.cli.output import complain
-from convtune.errors import ArgumentError, ArgumentTypeError, CacheWarning, ConvtuneError
+from convtune.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    CacheWarning,
+    ConvtuneError,
+    TuningWarning,
+)
 
 FELL_SHORT, BAD_INPUT = 1, 2
 
@@ -25,6 +31,7 @@ _SETTINGS: dict[str, tuple[Any, str, str]] = {
     "on_miss": (str, "ACTION", f"What a call does on a miss: {', '.join(config.ON_MISS)}."),
     "effort": (str, "LEVEL", f"How widely to search: {', '.join(config.EFFORTS)}."),
     "cache_dir": (str, "FOLDER", "The cache's folder, or 'off'."),
+    "record": (str, "FILE", "A workload file that collects every problem that a call meets."),
 }
 
 
@@ -67,6 +74,7 @@ def _exit_codes() -> Iterator[None]:
     """Turn errors into a message and an exit code, and warnings into one line each."""
     with warnings.catch_warnings():
         warnings.simplefilter("always", CacheWarning)
+        warnings.simplefilter("always", TuningWarning)
         warnings.showwarning = lambda message, *rest, **more: complain("warning", str(message))
         try:
             yield

@@ -1,67 +1,43 @@
 """The options that name a workload and a device."""
 
-import re
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from convtune import backends, config, installation, workloads
-from convtune.backends.base import Backend
-from convtune.cli.output import complain
-from convtune.errors import ArgumentError, DeviceError
+from convtune import config, workloads
+from convtune.errors import ArgumentError
+from convtune.warming.scheduling import shard_of
 
-_MOST_BATCHES = 4096
+_WORKLOAD_HELP = "TOML, YAML, JSON, CSV, TSV, ONNX or recorded files, or networks such as resnet50."
 
 Workloads = Annotated[
-    list[Path], typer.Argument(metavar="WORKLOAD...", help="Workload files.", show_default=False)
+    list[str], typer.Argument(metavar="WORKLOAD...", help=_WORKLOAD_HELP, show_default=False)
 ]
-Device = Annotated[str, typer.Option(help="auto, cpu or cuda:N.")]
+OptionalWorkloads = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[WORKLOAD...]", help=_WORKLOAD_HELP, show_default=False),
+]
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda:N, or all: a process for each GPU.")]
 Batch = Annotated[str | None, typer.Option(help="Batch sizes, such as 1,8 or 1-64.")]
 Dtype = Annotated[str | None, typer.Option(help="float16, bfloat16, float32, float64, or several.")]
 Layout = Annotated[str | None, typer.Option(help="NCHW, NHWC, or both.")]
 Passes = Annotated[
     str | None, typer.Option(help="forward, backward_data, backward_filter, or several.")
 ]
+Dim = Annotated[
+    list[str] | None, typer.Option(metavar="NAME=VALUES", help="A symbolic size of an ONNX model.")
+]
+Shard = Annotated[str | None, typer.Option(metavar="I/N", help="Only part I of N, counted from 0.")]
 
 
-def load_jobs(
-    paths: list[Path], batch: str | None, dtype: str | None, layout: str | None, passes: str | None
-) -> list[workloads.Job]:
-    overrides = {
-        "batch": None if batch is None else _batches(batch),
-        "dtype": _words(dtype),
-        "layout": _words(layout and layout.upper()),
-        "passes": _words(passes and passes.replace("-", "_")),
-        "allow_tf32": config.current().allow_tf32,
-    }
-    return workloads.load(paths, overrides)
-
-
-def _words(text: str | None) -> list[str] | None:
-    return None if text is None else [word.strip() for word in text.split(",")]
-
-
-def _batches(text: str) -> list[int]:
-    sizes: list[int] = []
-    for word in text.split(","):
-        match = re.fullmatch(r"\s*(\d{1,18})\s*(?:-\s*(\d{1,18})\s*)?", word, re.ASCII)
-        span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
-        if not span or len(sizes) + len(span) > _MOST_BATCHES:
-            raise ArgumentError(
-                f"--batch is {text!r}; expected sizes such as 1,8 or 1-64, {_MOST_BATCHES} at most"
-            )
-        sizes += span
-    return sizes
-
-
-def pick_device(device: str) -> Backend:
-    """``auto`` is the first GPU, or else the CPU, with a warning if a GPU was to be expected."""
-    if device != "auto":
-        return backends.by_name(device)
-    try:
-        return backends.by_name("cuda:0")
-    except DeviceError as error:
-        if installation.cuda_packages():
-            complain("warning", f"using the CPU, although CUDA packages are installed: {error}")
-        return backends.host()
+def load_workload(
+    sources: list[str], dim: list[str] | None, shard: str | None = None, **overrides: str | None
+) -> workloads.Workload:
+    dims: dict[str, str] = {}
+    for given in dim or []:
+        name, _, values = given.rpartition("=")
+        if not name or name in dims:
+            raise ArgumentError(f"--dim is {given!r}; expected NAME=VALUES, once for each name")
+        dims[name] = values
+    tf32 = {"allow_tf32": config.current().allow_tf32}
+    return shard_of(workloads.load(sources, {**overrides, **tf32}, dims), shard)

@@ -55,3 +55,10 @@ def brief(problem: Problem) -> str:
     rank = len(problem.stride)
     usual = Problem("", (), (), "float32", NCHW, ((0, 0),) * rank, (1,) * rank, (1,) * rank).fields
     return " ".join(f"{k}={v}" for k, v in problem.fields.items() if v != usual[k])
+
+
+def variant(problem: Problem) -> str:
+    """Return the batch, and whatever else tells a layer's problems apart."""
+    fields = dict(field.split("=") for field in brief(problem).split())
+    others = [fields[name] for name in ("dtype", "order", "epilogue") if name in fields]
+    return " ".join([str(problem.x[0]), *others, *["tf32"] * problem.tf32])

@@ -27,13 +27,18 @@ def plan(
     dtype: options.Dtype = None,
     layout: options.Layout = None,
     passes: options.Passes = None,
+    dim: options.Dim = None,
     as_json: Json = False,
 ) -> None:
     """List cuDNN's candidates and their workspace for a GPU. Needs cuDNN, but no GPU."""
     from convtune.backends.cuda.cudnn.models import offline_planner
 
     settings = config.current()
-    jobs = options.load_jobs(workloads, batch, dtype, layout, passes)
+    jobs = options.load_workload(
+        workloads, dim, batch=batch, dtype=dtype, layout=layout, passes=passes
+    )
+    for name, reason in jobs.unresolved:
+        complain("error", f"{name}: {reason}")
     planner, results = offline_planner(gpu), []
     for job in on_device(jobs, planner.platform.capability >= 80, bool(settings.allow_tf32)):
         candidates = [
@@ -58,7 +63,7 @@ def plan(
             print_table(["algorithm", "notes", "workspace"], map(_row, candidates), 1)
     if as_json:
         print_json(results)
-    if not all(result["candidates"] for result in results):
+    if jobs.unresolved or not all(result["candidates"] for result in results):
         raise typer.Exit(FELL_SHORT)
 
 

@@ -57,3 +57,6 @@ def _row(entry: Entry, search: Search) -> list[str]:
     if chosen is None:
         return [*start, "none that the settings allow", "", ""]
     return [*start, chosen.algorithm, format_time(chosen.time), format_size(chosen.workspace)]
+
+
+COMMANDS = (show,)

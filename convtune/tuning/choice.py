@@ -11,6 +11,7 @@ from convtune.errors import ArgumentError, ArgumentTypeError
 from convtune.problem import Problem
 from convtune.units import format_size
 
+HEURISTIC = "heuristic"  # the note of the candidate that would run without a search
 _LEAST_AUTOMATIC_LIMIT = 64 * 2**20
 
 

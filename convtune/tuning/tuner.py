@@ -3,17 +3,21 @@
 import threading
 import time
 from contextlib import suppress
+from dataclasses import replace
 
 from convtune import counters
 from convtune.backends.base import Backend
-from convtune.cache.entry import Entry, merge
+from convtune.cache.entry import Entry, Search, merge
 from convtune.cache.store import Store, open_store
-from convtune.config import Settings
+from convtune.config import OFF, Settings
 from convtune.errors import CacheMissError, TuningWarning
 from convtune.forking import after_fork
 from convtune.notices import warn_once
 from convtune.problem import Problem
+from convtune.recording import record
+from convtune.tuning.choice import HEURISTIC
 from convtune.tuning.misses import explain_miss
+from convtune.tuning.nearest import other_batches
 from convtune.tuning.selection import Empty, Selection, by_heuristic, from_search, nothing_fits
 
 _MOST_REMEMBERED = 2048
@@ -28,9 +32,9 @@ def _forget_turns() -> None:
 
 def forget(problem: Problem | None = None) -> None:
     """Drop the choices held in memory, or those that a new entry for ``problem`` may change."""
-    shapes = None if problem is None else problem[:3]
     for key in list(_remembered):
-        if shapes is None or key[1][:3] == shapes:
+        # Other epilogues and other batch sizes may borrow the entry.
+        if problem is None or (key[1].x[1:], key[1].w) == (problem.x[1:], problem.w):
             _remembered.pop(key, None)
 
 
@@ -42,6 +46,8 @@ def select(backend: Backend, problem: Problem, settings: Settings) -> Selection:
         return selection
     if problem.empty:
         return Selection(Empty(backend, problem), "heuristic")
+    if settings.record not in (None, OFF):
+        record(str(settings.record), problem)
     capturing = backend.capturing()
     selection = _find(backend, problem, settings, capturing)
     # What had to do during a capture must not stand in for the search afterwards.
@@ -103,7 +109,28 @@ def _untuned(backend: Backend, problem: Problem, settings: Settings) -> Selectio
     entry = _entry(backend, problem, settings)
     narrower = _answer(backend, problem, settings, entry, Settings())
     rejected = entry.rejected | _entry(backend, problem.bare, settings).rejected
+    if narrower is None and settings.on_miss == "nearest":
+        narrower = _borrowed(backend, problem, settings, rejected)
     return narrower or by_heuristic(backend, problem, settings, rejected)
+
+
+def _borrowed(
+    backend: Backend, problem: Problem, settings: Settings, rejected: frozenset[str]
+) -> Selection | None:
+    """Choose from the nearest batch size's table, among what builds and fits at this one."""
+    keys = open_store(settings.cache_dir).all_keys()
+    others = [
+        other
+        for source in dict.fromkeys([problem, problem.bare])
+        for other in other_batches(source, _entry(backend, source, settings).key, keys)
+    ]
+    for other in sorted(others, key=lambda other: abs(other.x[0] - problem.x[0])):
+        entry = _entry(backend, other, settings)
+        for search in entry.searches:
+            selection = from_search(backend, problem, settings, search, entry.rejected | rejected)
+            if selection is not None:
+                return selection.as_from("nearest")
+    return None
 
 
 def _warn_untuned(kind: str, reason: str, backend: Backend, problem: Problem) -> None:
@@ -115,7 +142,14 @@ def _warn_untuned(kind: str, reason: str, backend: Backend, problem: Problem) ->
 
 
 def _entry(backend: Backend, problem: Problem, settings: Settings, refresh: bool = False) -> Entry:
-    blank = Entry.blank(backend.environment, problem.pass_, problem.key)
+    return entry_of(backend.environment, problem, settings, refresh)
+
+
+def entry_of(
+    environment: dict[str, str], problem: Problem, settings: Settings, refresh: bool = False
+) -> Entry:
+    """Return what the cache knows of a problem in any environment; without searches if nothing."""
+    blank = Entry.blank(environment, problem.pass_, problem.key)
     return open_store(settings.cache_dir).get(blank.key, refresh) or blank
 
 
@@ -143,6 +177,7 @@ def _search_and_store(
         found, rejections = search(backend, problem, settings, known)
     finally:
         backend.release_memory()
+    found = _with_heuristic_marked(backend, problem, settings, found, known.rejected)
     counters.count_search(time.perf_counter() - start)
     if any(old.coverage == found.coverage for old in known.searches):
         # The old one gave no answer, yet a merge might prefer it.
@@ -156,3 +191,17 @@ def _search_and_store(
     if selection is None:
         raise nothing_fits(backend, problem, settings, [])
     return selection.as_from("tuned")
+
+
+def _with_heuristic_marked(
+    backend: Backend, problem: Problem, settings: Settings, found: Search, rejected: frozenset[str]
+) -> Search:
+    """Note what would have run untuned, so that a report on any machine can compare with it."""
+    name = by_heuristic(
+        backend, problem, settings._replace(deterministic=False), rejected
+    ).candidate.name
+    marked = (
+        replace(m, notes=(*m.notes, HEURISTIC)) if m.algorithm == name else m
+        for m in found.measurements
+    )
+    return found._replace(measurements=tuple(marked))

@@ -1,0 +1,90 @@
+"""Workers of one kind of device, sharing a list of problems."""
+
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable
+
+from convtune.warming.attempt import FAILED, Device, Result
+from convtune.warming.worker import Reply, Request, Worker, WorkerError
+from convtune.workloads import Job
+
+TRIES = 3
+Finished = queue.SimpleQueue[tuple[Job, Device, Reply] | BaseException]
+
+
+class Pool:
+    """A thread tends each worker. Every job ends in ``finished``, whatever the workers do."""
+
+    def __init__(
+        self,
+        device: Device,
+        jobs: list[Job],
+        request: Callable[[Job, Device], Request],
+        finished: Finished,
+    ) -> None:
+        self._device, self._request, self._finished = device, request, finished
+        self._waiting = deque((job, 1) for job in jobs)
+        self._changed = threading.Condition()
+        self._unfinished, self._tending = len(jobs), 0
+        self._stopping = False
+        self._threads: list[threading.Thread] = []
+
+    def start(self, workers: list[Worker]) -> None:
+        self._tending = len(workers)
+        self._threads = [
+            threading.Thread(target=self._tend, args=(w,), daemon=True) for w in workers
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def stop(self) -> None:
+        with self._changed:
+            self._stopping = True
+            self._changed.notify_all()
+
+    def _tend(self, worker: Worker) -> None:
+        try:
+            while taken := self._take():
+                self._work(worker, *taken)
+        except WorkerError as error:
+            self._retire(error)
+        except BaseException as error:
+            self._finished.put(error)
+        finally:
+            worker.stop()
+
+    def _take(self) -> tuple[Job, int] | None:
+        """An idle worker stays while any job is out, since that job may come back."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._waiting or not self._unfinished or self._stopping)
+            return self._waiting.popleft() if self._waiting and not self._stopping else None
+
+    def _work(self, worker: Worker, job: Job, tries: int) -> None:
+        try:
+            return self._finish(job, worker.serve(self._request(job, self._device)))
+        except WorkerError as error:
+            if tries == TRIES:
+                self._fail(job, f"{TRIES} workers died on {job.problem}; the last: {error}")
+            else:
+                with self._changed:
+                    self._waiting.appendleft((job, tries + 1))
+                    self._changed.notify_all()
+        worker.stop()
+        if not self._stopping and worker.start().environment != self._device.environment:
+            raise WorkerError("it came back on another kind of device")
+
+    def _retire(self, error: WorkerError) -> None:
+        with self._changed:
+            self._tending -= 1
+            while self._waiting and not self._tending:
+                self._fail(self._waiting.popleft()[0], f"no worker is left; the last: {error}")
+
+    def _fail(self, job: Job, reason: str) -> None:
+        self._finish(job, Reply(Result(FAILED, reason=reason)))
+
+    def _finish(self, job: Job, reply: Reply) -> None:
+        self._finished.put((job, self._device, reply))
+        with self._changed:
+            self._unfinished -= 1
+            self._changed.notify_all()

@@ -1,0 +1,194 @@
+"""One run of ``warm`` or ``check``: its devices, its problems, and their outcomes as they come."""
+
+import queue
+import time
+import warnings
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from typing import NamedTuple, Self
+
+from convtune import backends, config, installation
+from convtune.backends.base import Backend
+from convtune.cache.store import open_store
+from convtune.errors import ArgumentError, DeviceError, TuningWarning
+from convtune.problem import Problem
+from convtune.tuning import tuner
+from convtune.warming import names
+from convtune.warming.attempt import (
+    CHECK,
+    FAILED,
+    LOOK,
+    MISSING,
+    RETUNE,
+    STATES,
+    TUNE,
+    Device,
+    Result,
+    attempt,
+)
+from convtune.warming.pool import Finished, Pool
+from convtune.warming.scheduling import costliest_first
+from convtune.warming.worker import ProcessWorker, Request, Worker, WorkerError
+from convtune.workloads import Job, Workload
+from convtune.workloads.expansion import on_device
+
+
+class Options(NamedTuple):
+    device: str = "auto"
+    ray: str | None = None
+    time_limit: float = float("inf")  # seconds, after which no search begins
+    retune: bool = False
+    check: bool = False
+
+
+class Outcome(NamedTuple):
+    name: str
+    problem: Problem | None  # None for a layer that could not be resolved
+    device: Device | None
+    result: Result
+
+    @property
+    def reason(self) -> str:
+        return self.result.reason
+
+
+class _Kind(NamedTuple):
+    """Devices with one environment, for which each problem is tuned once."""
+
+    device: Device
+    jobs: list[Job]
+    workers: list[Worker]
+
+
+def pick_device(device: str) -> Backend:
+    """``auto`` is the first GPU, or else the CPU, with a warning if a GPU was to be expected."""
+    if device not in ("auto", "all"):
+        try:
+            return backends.by_name(device)
+        except ArgumentError:
+            raise ArgumentError(
+                f"device is {device!r}; expected auto, cpu, cuda:N or all"
+            ) from None
+    try:
+        return backends.by_name("cuda:0")
+    except DeviceError as error:
+        if installation.cuda_packages():
+            message = f"using the CPU, although CUDA packages are installed: {error}"
+            warnings.warn(message, TuningWarning, stacklevel=5)
+        return backends.host()
+
+
+class Run:
+    """Entering it starts the workers, if any, and leaving it ends them."""
+
+    def __init__(self, workload: Workload, options: Options) -> None:
+        self._workload, self._options, self._settings = workload, options, config.current()
+        self._deadline = time.monotonic() + options.time_limit
+        self._resources = ExitStack()
+        self._backend: Backend | None = None
+        self._kinds: list[_Kind] = []
+        self.devices: list[Device] = []
+
+    def __enter__(self) -> Self:
+        with ExitStack() as resources:
+            if workers := self._workers(resources):
+                self._start(workers, resources)
+            else:
+                self._backend = pick_device(self._options.device)
+                self._add(Device.of(self._backend), [])
+            self._resources = resources.pop_all()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._resources.close()
+
+    @property
+    def problems(self) -> int:
+        return sum(len(kind.jobs) for kind in self._kinds) + len(self._workload.unresolved)
+
+    def tally(self, outcomes: list[Outcome]) -> dict[str, int]:
+        """Count the outcomes. Problems that were never reached are missing."""
+        counts = {state: sum(o.result.state == state for o in outcomes) for state in STATES}
+        counts[MISSING] += self.problems - len(outcomes)
+        return {"problems": self.problems, **counts}
+
+    def outcomes(self) -> Iterator[Outcome]:
+        """Do the work. Each search is in the cache before its outcome is given."""
+        for name, reason in self._workload.unresolved:
+            yield Outcome(name, None, None, Result(FAILED, reason=reason))
+        if not self._options.check:
+            names.remember(self._settings, self._workload.jobs)
+        if self._backend is None:
+            yield from self._from_workers()
+            return
+        ((device, jobs, _),) = self._kinds
+        for job in jobs:
+            result = attempt(self._backend, job.problem, self._settings, self._action())
+            yield Outcome(job.name, job.problem, device, result)
+
+    def _workers(self, resources: ExitStack) -> list[Worker]:
+        options = self._options
+        if options.ray is not None:
+            from convtune.warming.cluster import cluster_workers
+
+            return resources.enter_context(cluster_workers(options.ray, options.device))
+        gpus = backends.devices()[1:] if options.device == "all" else []
+        return [ProcessWorker(name) for name in gpus]
+
+    def _start(self, workers: list[Worker], resources: ExitStack) -> None:
+        with ThreadPoolExecutor(len(workers)) as threads:
+            for worker in workers:
+                resources.callback(worker.stop)
+            starts = [threads.submit(worker.start) for worker in workers]
+        failures = []
+        for worker, start in zip(workers, starts, strict=True):
+            try:
+                self._add(start.result(), [worker])
+            except WorkerError as error:
+                failures.append(str(error))
+        if not self._kinds:
+            raise DeviceError(f"no worker could start: {failures[0]}")
+        for failure in failures:
+            warnings.warn(f"a worker could not start: {failure}", TuningWarning, stacklevel=4)
+
+    def _add(self, device: Device, workers: list[Worker]) -> None:
+        self.devices.append(device)
+        for kind in self._kinds:
+            if kind.device.environment == device.environment:
+                return kind.workers.extend(workers)
+        jobs = on_device(self._workload.jobs, device.has_tf32, self._settings.allow_tf32)
+        # With several workers, this also leaves the short searches to fill the last gaps.
+        if workers or self._options.time_limit < float("inf"):
+            jobs = costliest_first(jobs)
+        self._kinds.append(_Kind(device, jobs, workers))
+
+    def _action(self) -> str:
+        if self._options.check:
+            return CHECK
+        if time.monotonic() >= self._deadline:
+            return LOOK
+        return RETUNE if self._options.retune else TUNE
+
+    def _request(self, job: Job, device: Device) -> Request:
+        problems = dict.fromkeys([job.problem, job.problem.bare])
+        entries = (tuner.entry_of(device.environment, p, self._settings) for p in problems)
+        return Request(
+            job.problem, self._settings, self._action(), [e for e in entries if e.searches]
+        )
+
+    def _from_workers(self) -> Iterator[Outcome]:
+        finished: Finished = queue.SimpleQueue()
+        for kind in self._kinds:
+            pool = Pool(kind.device, kind.jobs, self._request, finished)
+            self._resources.callback(pool.stop)
+            pool.start(kind.workers)
+        for _ in range(sum(len(kind.jobs) for kind in self._kinds)):
+            item = finished.get()
+            if isinstance(item, BaseException):
+                raise item
+            job, device, reply = item
+            if reply.entry is not None:
+                open_store(self._settings.cache_dir).put(reply.entry)
+                tuner.forget(job.problem)
+            yield Outcome(job.name, job.problem, device, reply.result)

@@ -1,0 +1,125 @@
+"""A device in another process. It has no cache of its own: entries travel with each request."""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from abc import ABC, abstractmethod
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from convtune import backends
+from convtune.cache.entry import Entry
+from convtune.cache.store import open_store
+from convtune.config import OFF, Settings
+from convtune.problem import Problem
+from convtune.tuning import tuner
+from convtune.warming.attempt import TUNED, Device, Result, attempt
+
+COMMAND = [sys.executable, "-c", "from convtune.warming.worker import main; main()"]
+
+
+class Request(NamedTuple):
+    problem: Problem
+    settings: Settings
+    action: str
+    known: list[Entry]
+
+
+class Reply(NamedTuple):
+    result: Result
+    entry: Entry | None = None
+
+
+class WorkerError(Exception):
+    """The worker has died, or could not start."""
+
+
+class Server:
+    """The side that has the device."""
+
+    def __init__(self, device: str) -> None:
+        self._backend = backends.by_name(device)
+
+    def device(self) -> Device:
+        return Device.of(self._backend)
+
+    def serve(self, request: Request) -> Reply:
+        settings, store = request.settings._replace(cache_dir=OFF), open_store(OFF)
+        for entry in request.known:
+            store.put(entry)
+        result = attempt(self._backend, request.problem, settings, request.action)
+        if result.state != TUNED:
+            return Reply(result)
+        return Reply(result, tuner.entry_of(self._backend.environment, request.problem, settings))
+
+
+class Worker(ABC):
+    """The side that hands out work. Each method waits, and may raise ``WorkerError``."""
+
+    @abstractmethod
+    def start(self) -> Device: ...
+
+    @abstractmethod
+    def serve(self, request: Request) -> Reply: ...
+
+    @abstractmethod
+    def stop(self) -> None:
+        """End the worker at once. Any thread may call this, at any time."""
+
+
+class ProcessWorker(Worker):
+    def __init__(self, device: str) -> None:
+        self._name = device
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def start(self) -> Device:
+        # The child finds the packages where this process does.
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+        pipe = subprocess.PIPE
+        self._process = subprocess.Popen(COMMAND, stdin=pipe, stdout=pipe, env=environment)
+        device: Device = self._exchange(self._name)
+        return device
+
+    def serve(self, request: Request) -> Reply:
+        reply: Reply = self._exchange(request)
+        return reply
+
+    def stop(self) -> None:
+        process = self._process
+        if process is not None:
+            process.kill()
+            with suppress(OSError), process:  # closes the pipes, and waits
+                pass
+
+    def _exchange(self, message: object) -> Any:
+        process = self._process
+        assert process is not None and process.stdin is not None and process.stdout is not None
+        try:
+            pickle.dump(message, process.stdin)
+            process.stdin.flush()
+            answer = pickle.load(process.stdout)
+        except (OSError, EOFError, ValueError, pickle.UnpicklingError):
+            self.stop()
+            raise WorkerError(f"its process ended with code {process.returncode}") from None
+        if isinstance(answer, WorkerError):
+            raise answer
+        return answer
+
+
+def main() -> None:
+    """Answer requests on standard input until it closes."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what an interrupt means
+    with os.fdopen(os.dup(1), "wb", buffering=0) as replies, suppress(EOFError, BrokenPipeError):
+        os.dup2(2, 1)  # what a library prints must not mix with the replies
+        device = pickle.load(sys.stdin.buffer)
+        try:
+            server = Server(device)
+            replies.write(pickle.dumps(server.device()))
+            while True:
+                replies.write(pickle.dumps(server.serve(pickle.load(sys.stdin.buffer))))
+        except (EOFError, BrokenPipeError):
+            raise
+        except Exception as error:  # the CUDA context may be lost, so this process is done
+            replies.write(pickle.dumps(WorkerError(f"{type(error).__name__}: {error}")))
