@@ -39,7 +39,7 @@ def describe(array: Array, name: str) -> Description:
     kind = f"{type(array).__module__}.{type(array).__qualname__}".removeprefix("builtins.")
     # Subclasses such as masked arrays and matrices give reshaping and arithmetic other meanings.
     hint = "; convert it with numpy.asarray" if isinstance(array, np.ndarray | list | tuple) else ""
-    raise ArgumentTypeError(f"{name} is a {kind}; expected a NumPy or CuPy array{hint}")
+    raise ArgumentTypeError(f"{name} is a {kind}; expected a NumPy, CuPy or DLPack array{hint}")
 
 
 def check_layout(layout: object, name: str = "layout") -> str:

@@ -19,8 +19,9 @@ from convtune.arrays import (
     to_logical,
 )
 from convtune.backends.base import Backend
+from convtune.complex_conv import real_problem
 from convtune.descriptors import ConvolutionDescriptor
-from convtune.dtypes import dtype_name
+from convtune.dtypes import PARTS, dtype_name
 from convtune.errors import ArgumentError, ArgumentTypeError
 from convtune.geometry import check_ranks, forward_problem
 from convtune.problem import (
@@ -62,6 +63,11 @@ class Call(NamedTuple):
     dtype: np.dtype[Any]
     names: tuple[str, str]
 
+    @property
+    def tuned(self) -> Problem:
+        """The problem that the device runs. A complex call's own has the dtype of its parts."""
+        return real_problem(self.problem) if self.dtype.kind == "c" else self.problem
+
     def has_batch(self, position: int) -> bool:
         """Tell whether the first operand (0), the second (1) or the result (2) has all its axes."""
         return self.batched or ROLES[self.problem.pass_][position] == "w"
@@ -102,9 +108,11 @@ def find_problem(request: Request, first: Spec, second: Spec, bias: bool) -> tup
     x, w, dy = shapes["x"], shapes["w"], shapes["y"]
     assert x is not None and w is not None
     batched = check_ranks(x, w, names["x"], names["w"])
-    dtype = dtype_name(first.dtype, f"the dtype of {request.names[0]}")
+    dtype = dtype_name(first.dtype, f"the dtype of {request.names[0]}", or_complex=True)
+    if dtype in PARTS and request.activation is not None:
+        raise ArgumentError(f"activation is {request.activation!r}; expected None for {dtype}")
     problem = forward_problem(
-        to_logical(x, layout, batched), to_logical(w, layout), request.conv, dtype
+        to_logical(x, layout, batched), to_logical(w, layout), request.conv, PARTS.get(dtype, dtype)
     )
     if dy is not None and dy != (expected := from_logical(problem.y, layout, batched)):
         raise ArgumentError(

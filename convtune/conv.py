@@ -18,15 +18,18 @@ from convtune.arguments import (
 from convtune.arrays import Spec, check_layout, describe, from_logical, read_order, to_logical
 from convtune.backends.base import Array, Operands
 from convtune.calls import NAMES, Request, resolve
+from convtune.complex_conv import complex_sum, conjugate
 from convtune.descriptors import ConvolutionDescriptor, checked_shape, integers
 from convtune.dtypes import dtype_name
 from convtune.errors import ArgumentError
 from convtune.execution import execute
+from convtune.foreign import takes_foreign_arrays
 from convtune.geometry import check_ranks, transposed_shapes
 from convtune.problem import BACKWARD_DATA, BACKWARD_FILTER, FORWARD, NCHW, Shape, memory_axes
 from convtune.tuning.tuner import select
 
 
+@takes_foreign_arrays
 def conv_forward(
     x: Array,
     w: Array,
@@ -55,6 +58,7 @@ def conv_forward(
     return _compute(FORWARD, conv, layout, given, activation=activation_name(activation))
 
 
+@takes_foreign_arrays
 def conv_backward_data(
     dy: Array,
     w: Array,
@@ -77,6 +81,7 @@ def conv_backward_data(
     return _compute(BACKWARD_DATA, conv, layout, given, checked_shape(x_shape, "x_shape"))
 
 
+@takes_foreign_arrays
 def conv_backward_filter(
     x: Array,
     dy: Array,
@@ -99,17 +104,22 @@ def conv_backward_filter(
     return _compute(BACKWARD_FILTER, conv, layout, given, checked_shape(w_shape, "w_shape"))
 
 
+@takes_foreign_arrays
 def conv_backward_bias(dy: Array, *, layout: str = LAYOUT) -> Array:
     """Return the gradient of the bias: ``dy``, which has a batch axis, summed to ``(K,)``."""
     spec = Spec(*describe(dy, "dy"))
-    dtype_name(spec.dtype, "the dtype of dy")
+    dtype_name(spec.dtype, "the dtype of dy", or_complex=True)
     if not 2 <= len(spec.shape) <= 5:
         raise ArgumentError(f"dy has shape {spec.shape}; expected 2 to 5 axes, the batch included")
     channel = 1 if check_layout(layout) == NCHW else len(spec.shape) - 1
+    axes = tuple(axis for axis in range(len(spec.shape)) if axis != channel)
     with spec.backend.active():
-        return spec.backend.sum(dy, tuple(a for a in range(len(spec.shape)) if a != channel))
+        if spec.dtype.kind == "c":
+            return complex_sum(spec.backend, dy, axes)
+        return spec.backend.sum(dy, axes)
 
 
+@takes_foreign_arrays
 def conv_transpose(
     x: Array,
     w: Array,
@@ -128,6 +138,10 @@ def conv_transpose(
     """Return the transposed convolution, with PyTorch's meaning of ``w`` and the paddings."""
     conv = convolution(conv, padding, stride, dilation, groups, mode)
     dy, shape = as_backward_data(x, w, conv, output_padding, check_layout(layout))
+    if w.dtype.kind == "c":
+        # The backward-data pass conjugates its filter, and a transposed convolution does not.
+        dtype_name(w.dtype, "the dtype of w", or_complex=True)
+        w = conjugate(describe(w, "w")[3], w)
     return _compute(
         BACKWARD_DATA, conv, layout, Operands(dy, w, out, bias), shape, names=("x", "w")
     )
@@ -188,4 +202,4 @@ def _compute(
     check_destination(out, z, beta)
     call = binding.call
     with call.backend.active():
-        return execute(binding, select(call.backend, call.problem, settings), given)
+        return execute(binding, select(call.backend, call.tuned, settings), given)

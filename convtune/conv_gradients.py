@@ -23,6 +23,7 @@ from convtune.conv import (
     conv_transpose,
 )
 from convtune.descriptors import ConvolutionDescriptor
+from convtune.errors import ArgumentTypeError
 from convtune.execution import operand
 from convtune.problem import BACKWARD_DATA, FORWARD, Epilogue
 
@@ -31,6 +32,7 @@ Pullback = Callable[[Array], dict[str, Array]]
 
 def forward_rule(given: dict[str, Any], wanted: tuple[str, ...]) -> tuple[Array, Pullback]:
     x, w, bias, z = (given[name] for name in ("x", "w", "bias", "z"))
+    _refuse_complex(x)
     conv, layout = _geometry(given)
     alpha, beta = scalar(given["alpha"], "alpha"), residual_scale(given["beta"], z)
     activation = activation_name(given["activation"])
@@ -61,6 +63,7 @@ def forward_rule(given: dict[str, Any], wanted: tuple[str, ...]) -> tuple[Array,
 
 
 def transpose_rule(given: dict[str, Any], wanted: tuple[str, ...]) -> tuple[Array, Pullback]:
+    _refuse_complex(given["x"])
     y = conv_transpose(**given)
     x, w, bias = given["x"], given["w"], given["bias"]
     conv, layout = _geometry(given)
@@ -78,6 +81,14 @@ def transpose_rule(given: dict[str, Any], wanted: tuple[str, ...]) -> tuple[Arra
         return {name: rules[name]() for name in wanted}
 
     return y, pullback
+
+
+def _refuse_complex(x: Array) -> None:
+    if (dtype := describe(x, "x")[2]).kind == "c":
+        raise ArgumentTypeError(
+            f"x has the dtype {dtype}; vjp expects a real one. The complex adjoints are "
+            "conv_backward_data and conv_backward_filter"
+        )
 
 
 def _geometry(given: dict[str, Any]) -> tuple[ConvolutionDescriptor, str]:

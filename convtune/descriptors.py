@@ -10,6 +10,7 @@ from convtune.arrays import Spec, check_layout, describe, from_logical, read_ord
 from convtune.backends.base import Array
 from convtune.dtypes import dtype_name
 from convtune.errors import ArgumentError, ArgumentTypeError, suggestion
+from convtune.foreign import as_native
 from convtune.geometry import NAMED_PADDINGS, check_ranks, forward_problem
 from convtune.problem import NCHW, Shape
 
@@ -70,12 +71,13 @@ class _ArrayDescriptor:
             raise ArgumentError(f"shape is {checked}; expected {least} to 5 axes")
         layout = check_layout(layout)
         order = layout if order is None else check_layout(order, "order")
-        vars(self).update(shape=checked, dtype=dtype_name(dtype), layout=layout, order=order)
+        dtype = dtype_name(dtype, or_complex=True)
+        vars(self).update(shape=checked, dtype=dtype, layout=layout, order=order)
 
     @classmethod
     def of(cls, array: Array, layout: str = NCHW) -> Self:
         """Describe an array, with the memory order that its strides show."""
-        spec = Spec(*describe(array, "array"))
+        spec = Spec(*describe(as_native(array, "array"), "array"))
         plain = cls(spec.shape, spec.dtype, layout)
         if len(spec.shape) < 3:
             return plain

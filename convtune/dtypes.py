@@ -7,18 +7,21 @@ import numpy as np
 from convtune.errors import ArgumentTypeError
 
 ITEMSIZE = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+# Complex convolutions are made of real ones, so no problem has one of these dtypes.
+PARTS = {"complex64": "float32", "complex128": "float64"}
 
 
-def dtype_name(dtype: Any, argument: str = "dtype") -> str:
+def dtype_name(dtype: Any, argument: str = "dtype", or_complex: bool = False) -> str:
     """Return the name of a supported dtype, given as a name or as anything NumPy takes."""
-    if isinstance(dtype, str) and dtype in ITEMSIZE:
+    names = [*ITEMSIZE, *PARTS] if or_complex else [*ITEMSIZE]
+    if isinstance(dtype, str) and dtype in names:
         return dtype
-    supported = ", ".join(ITEMSIZE)
+    supported = ", ".join(names)
     try:
         resolved = None if dtype is None else np.dtype(dtype)
     except TypeError:
         resolved = None
-    if resolved is None or resolved.name not in ITEMSIZE:
+    if resolved is None or resolved.name not in names:
         shown = repr(dtype) if resolved is None else resolved
         raise ArgumentTypeError(f"{argument} is {shown}; expected one of {supported}")
     if not resolved.isnative:

@@ -1,9 +1,12 @@
 """Running a chosen candidate on the caller's arrays."""
 
+from functools import partial
+
 import numpy as np
 
 from convtune.backends.base import Array, Backend, Operands
-from convtune.calls import Binding, View
+from convtune.calls import Binding, Call, View
+from convtune.complex_conv import run_as_real
 from convtune.errors import OutOfMemoryError, UnsupportedError
 from convtune.tuning.selection import Selection
 
@@ -15,7 +18,7 @@ def execute(binding: Binding, selection: Selection, given: Operands) -> Array:
     backend, out = binding.call.backend, given.result
     try:
         operands = _operands(binding, given)
-        _run(backend, selection, operands)
+        run(binding.call, selection, operands)
     except MemoryError as error:
         raise OutOfMemoryError(
             f"{backend.name} has no room for {binding.call.problem}: {error}"
@@ -28,6 +31,15 @@ def execute(binding: Binding, selection: Selection, given: Operands) -> Array:
     if not backend.overlap(out, result):
         backend.copy(out, result)
     return out
+
+
+def run(call: Call, selection: Selection, operands: Operands) -> None:
+    """Write the result, given operands that are dense and in memory order."""
+    backend = call.backend
+    if call.dtype.kind == "c":
+        run_as_real(backend, call.problem, operands, partial(_run, backend, selection))
+    else:
+        _run(backend, selection, operands)
 
 
 def operand(backend: Backend, array: Array, view: View) -> Array:

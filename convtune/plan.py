@@ -27,6 +27,7 @@ from convtune.descriptors import (
 from convtune.dtypes import numpy_dtype
 from convtune.errors import ArgumentError, ArgumentTypeError
 from convtune.execution import execute
+from convtune.foreign import takes_foreign_arrays
 from convtune.problem import BACKWARD_DATA, BACKWARD_FILTER, FORWARD, Shape, dense_strides
 from convtune.tuning.choice import Measurement
 from convtune.tuning.selection import Selection, forced
@@ -62,7 +63,7 @@ class Plan:
         return self._selection.source
 
     def __repr__(self) -> str:
-        return f"<Plan {self._call.problem} on {self._call.backend.name}: {self.algorithm}>"
+        return f"<Plan {self._call.tuned} on {self._call.backend.name}: {self.algorithm}>"
 
     def _run(self, first: Array, second: Array, bias: Array, z: Array, out: Array) -> Array:
         call = self._call
@@ -76,6 +77,7 @@ class Plan:
 class ForwardPlan(Plan):
     _takes_z = False
 
+    @takes_foreign_arrays
     def __call__(
         self,
         x: Array,
@@ -93,15 +95,18 @@ class ForwardPlan(Plan):
 
 
 class BackwardDataPlan(Plan):
+    @takes_foreign_arrays
     def __call__(self, dy: Array, w: Array, out: Array | None = None) -> Array:
         return self._run(dy, w, None, None, out)
 
 
 class BackwardFilterPlan(Plan):
+    @takes_foreign_arrays
     def __call__(self, x: Array, dy: Array, out: Array | None = None) -> Array:
         return self._run(x, dy, None, None, out)
 
 
+@takes_foreign_arrays
 def plan_forward(
     x: Array | TensorDescriptor,
     w: Array | FilterDescriptor,
@@ -131,6 +136,7 @@ def plan_forward(
     return plan
 
 
+@takes_foreign_arrays
 def plan_backward_data(
     dy: Array | TensorDescriptor,
     w: Array | FilterDescriptor,
@@ -156,6 +162,7 @@ def plan_backward_data(
     return BackwardDataPlan(call, _choose(call, algorithm), given.alpha, given.beta)
 
 
+@takes_foreign_arrays
 def plan_backward_filter(
     x: Array | TensorDescriptor,
     dy: Array | TensorDescriptor,
@@ -186,8 +193,8 @@ def _choose(call: Call, algorithm: str | None) -> Selection:
         raise ArgumentTypeError(f"algorithm is a {type(algorithm).__name__}; expected its name")
     with call.backend.active():
         if algorithm is None or call.problem.empty:
-            return select(call.backend, call.problem, config.current())
-        return forced(call.backend, call.problem, config.current(), algorithm)
+            return select(call.backend, call.tuned, config.current())
+        return forced(call.backend, call.tuned, config.current(), algorithm)
 
 
 def _settle(
