@@ -1,5 +1,6 @@
 """cuDNN and CPU convolutions that are tuned once and remembered."""
 
+from convtune import cache
 from convtune.backends import devices
 from convtune.config import configure, settings
 from convtune.conv import (
@@ -14,6 +15,7 @@ from convtune.descriptors import ConvolutionDescriptor, FilterDescriptor, Tensor
 from convtune.errors import (
     ArgumentError,
     ArgumentTypeError,
+    CacheError,
     CacheMissError,
     CacheWarning,
     ConvtuneError,
@@ -32,6 +34,7 @@ __version__ = "0.1.0"
 __all__ = [
     "ArgumentError",
     "ArgumentTypeError",
+    "CacheError",
     "CacheMissError",
     "CacheWarning",
     "ConvolutionDescriptor",
@@ -44,6 +47,7 @@ __all__ = [
     "TensorDescriptor",
     "TuningError",
     "TuningWarning",
+    "cache",
     "choose",
     "configure",
     "conv_backward_bias",

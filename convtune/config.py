@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from numbers import Integral, Real
@@ -16,6 +16,7 @@ from convtune.units import parse_size
 EFFORTS = ("quick", "normal", "exhaustive")
 ON_MISS = ("tune", "heuristic", "nearest", "error")
 OFF = "off"
+Location = str | os.PathLike[str]  # a path or a URL
 _PREFIX = "CONVTUNE_"
 _WORDS = dict.fromkeys(("1", "true", "yes", "on"), True)
 _WORDS |= dict.fromkeys(("0", "false", "no", "off"), False)
@@ -32,6 +33,7 @@ class Settings(NamedTuple):
     effort: str | None = None
     cache_dir: str | None = None
     record: str | None = None
+    shared: tuple[str, ...] = ()
 
 
 def _refuse(name: str, value: object, expected: str) -> ArgumentError:
@@ -84,6 +86,25 @@ def _path(expected: str) -> Callable[[str, Any], str]:
     return parse
 
 
+def parse_location(name: str, value: Any) -> str:
+    location = os.fspath(value) if isinstance(value, str | os.PathLike) else None
+    if not isinstance(location, str) or not location.strip() or "\0" in location:
+        raise _refuse(name, value, "a path or a URL")
+    return location
+
+
+def absolute(location: str) -> str:
+    return location if "://" in location else os.path.abspath(os.path.expanduser(location))
+
+
+def _parse_sources(name: str, value: Any) -> tuple[str, ...]:
+    if isinstance(value, str):
+        words = [] if value.strip().lower() == OFF else value.split(",")
+        value = [word.strip() for word in words if word.strip()]
+    listed = value if isinstance(value, Iterable) and not isinstance(value, bytes) else [value]
+    return tuple(dict.fromkeys(absolute(parse_location(name, item)) for item in listed))
+
+
 _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "tolerance": parse_tolerance,
     "workspace_limit": parse_limit,
@@ -93,6 +114,7 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "effort": _one_of(*EFFORTS),
     "cache_dir": _path("a folder, or 'off'"),
     "record": _path("a file, or 'off'"),
+    "shared": _parse_sources,
 }
 
 

@@ -28,6 +28,10 @@ class CacheMissError(ConvtuneError, LookupError):
     """A problem is not in the cache, and ``on_miss`` is ``"error"``."""
 
 
+class CacheError(ConvtuneError, OSError):
+    """An export, an import or the like cannot read or write the cache or a bundle."""
+
+
 class OutOfMemoryError(ConvtuneError, MemoryError):
     """A result or a workspace does not fit in the device's memory."""
 

@@ -266,13 +266,14 @@ measurements = st.builds(
     st.sampled_from("ab"),
     st.sampled_from([1.0, 2.0]),
     st.just(0),
+    spread=st.sampled_from([0.0, 0.1]),
     samples=st.integers(1, 2),
 )
 searches = st.builds(
     Search,
     st.sampled_from(["quick", "normal"]),
     st.sampled_from([None, 5]),
-    st.lists(measurements, min_size=1, max_size=2).map(tuple),
+    st.lists(measurements, min_size=1, max_size=2, unique_by=lambda m: m.algorithm).map(tuple),
     st.just(()),
 )
 rejections = st.builds(Rejection, st.sampled_from("ab"), st.sampled_from("xy"), st.integers(0, 2))

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from convtune.cache.entry import Entry, Rejection, Search, merge
 from convtune.config import EFFORTS
@@ -12,6 +12,7 @@ from convtune.tuning.choice import Measurement
 
 FORMAT = 1
 _T = TypeVar("_T")
+_ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 _KINDS = {str: "text", int: "an integer", float: "a number", list: "a list", dict: "an object"}
 
 
@@ -22,8 +23,16 @@ def lines(entry: Entry) -> Iterator[dict[str, Any]]:
 
 
 def encode(entry: Entry) -> bytes:
-    record = _head(entry) | {"searches": [_search(search) for search in entry.searches]}
-    return json.dumps(record, separators=(",", ":")).encode()
+    return compact(_head(entry) | {"searches": [_search(search) for search in entry.searches]})
+
+
+def compact(record: dict[str, Any]) -> bytes:
+    return _ENCODER.encode(record).encode()
+
+
+def printable(text: str) -> str:
+    """Return text from a file as one line that no terminal takes for a command."""
+    return text if text.isprintable() else repr(text)[1:-1]
 
 
 def decode(data: bytes) -> Entry:
@@ -42,7 +51,12 @@ def read_entry(head: Any, searches: list[Any]) -> Entry:
     pass_ = _field(head, "pass", str)
     if pass_ not in PASSES:
         raise ValueError(f"pass is {pass_[:40]!r}; expected one of {', '.join(PASSES)}")
-    entry = Entry.blank(environment, pass_, _field(head, "problem", str))._replace(
+    problem = _field(head, "problem", str)
+    if not problem.isascii() and any("\ud800" <= letter <= "\udfff" for letter in problem):
+        raise ValueError(f"'problem' is {problem[:40]!r}; expected valid Unicode")
+    if not searches:
+        raise ValueError("'searches' is empty")
+    entry = Entry.blank(environment, pass_, problem)._replace(
         generation=_count(head, "generation", 0),
         searches=tuple(map(_read_search, searches)),
         rejections=tuple(map(_read_rejection, _field(head, "rejections", list, []))),
@@ -64,8 +78,19 @@ def _search(search: Search) -> dict[str, Any]:
     return {
         "effort": search.effort,
         "workspace_limit": search.workspace_limit,
-        "measurements": [vars(m) | {"notes": list(m.notes)} for m in search.measurements],
+        "measurements": [_measurement(m) for m in search.measurements],
         "skipped": dict(search.skipped),
+    }
+
+
+def _measurement(m: Measurement) -> dict[str, Any]:
+    return {
+        "algorithm": m.algorithm,
+        "time": float(m.time),
+        "workspace": m.workspace,
+        "spread": float(m.spread),
+        "samples": m.samples,
+        "notes": list(m.notes),
     }
 
 
@@ -73,12 +98,12 @@ def _field(record: Any, name: str, kind: type[_T], default: _T | None = None) ->
     if not isinstance(record, dict):
         raise ValueError(f"expected an object with {name!r}")
     value = record.get(name, default)
+    if type(value) is kind:
+        return value
     if kind is float and type(value) is int and abs(value) < 2**63:
-        value = float(value)
-    if type(value) is not kind:
-        found = repr(value)[:40] if name in record else "missing"
-        raise ValueError(f"{name[:40]!r} is {found}; expected {_KINDS[kind]}")
-    return value
+        return cast(_T, float(value))
+    found = repr(value)[:40] if name in record else "missing"
+    raise ValueError(f"{name[:40]!r} is {found}; expected {_KINDS[kind]}")
 
 
 def _count(record: Any, name: str, default: int | None = None) -> int:
@@ -102,6 +127,8 @@ def _read_search(record: Any) -> Search:
     measurements = tuple(map(_read_measurement, _field(record, "measurements", list)))
     if not measurements:
         raise ValueError("'measurements' is empty")
+    if len({m.algorithm for m in measurements}) < len(measurements):
+        raise ValueError("'measurements' has one algorithm twice")
     skipped = _field(record, "skipped", dict, {})
     reasons = tuple(sorted((name, _field(skipped, name, str)) for name in skipped))
     return Search(effort, limit, measurements, reasons)
@@ -109,7 +136,7 @@ def _read_search(record: Any) -> Search:
 
 def _read_measurement(record: Any) -> Measurement:
     notes = _field(record, "notes", list, [])
-    if not all(type(note) is str for note in notes):
+    if notes and not all(type(note) is str for note in notes):
         raise ValueError("'notes' must all be text")
     try:
         return Measurement(
@@ -121,4 +148,4 @@ def _read_measurement(record: Any) -> Measurement:
             tuple(notes),
         )
     except ConvtuneError as error:
-        raise ValueError(str(error)) from None
+        raise ValueError(str(error)[:200]) from None

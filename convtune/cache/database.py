@@ -8,7 +8,7 @@ import os
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
@@ -44,13 +44,25 @@ class Table:
     def put(self, key: str, value: bytes) -> None:
         self._connection.execute(_STORE, (key, value))
 
+    def remove(self, keys: Iterable[str] | None) -> None:
+        """Remove some rows, or all. They go by number, since a damaged key equals no text."""
+        doomed = None if keys is None else set(keys)
+        rows = self._connection.execute("SELECT rowid, CAST(key AS BLOB) FROM entries").fetchall()
+        numbers = [(number,) for number, key in rows if doomed is None or _text(key) in doomed]
+        self._connection.executemany("DELETE FROM entries WHERE rowid = ?", numbers)
+
+    def key_after(self, text: str) -> str | None:
+        query = "SELECT CAST(key AS BLOB) FROM entries WHERE key > ? ORDER BY key LIMIT 1"
+        row = self._connection.execute(query, (text,)).fetchone()
+        return None if row is None else _text(row[0])
+
     def keys(self) -> list[str]:
         rows = self._connection.execute("SELECT CAST(key AS BLOB) FROM entries")
-        return [(key or b"").decode(errors="replace") for (key,) in rows]
+        return [_text(key) for (key,) in rows]
 
     def rows(self) -> Iterator[tuple[str, bytes]]:
         for key, value in self._connection.execute(f"{_ROWS} ORDER BY key"):
-            yield (key or b"").decode(errors="replace"), value or b""
+            yield _text(key), value or b""
 
 
 class Database:
@@ -80,6 +92,11 @@ class Database:
             yield Table(connection)
             connection.execute("COMMIT")
 
+    def shrink(self) -> None:
+        """Give the room of removed entries back, unless someone is using the file."""
+        with suppress(OSError), self._connect("rw", 0) as connection:
+            connection.execute("VACUUM")
+
     @contextmanager
     def _connect(self, mode: str, wait: float) -> Iterator[sqlite3.Connection]:
         with _open:
@@ -102,15 +119,23 @@ class Database:
         if _identity(self.path) != identity:
             return RuinedError(f"{error}; another process has replaced the file")
         ruin = self.path.with_name(f"{FILE_NAME}.damaged-{time.time_ns()}-{os.getpid()}")
-        self.path.rename(ruin)
+        try:
+            self.path.rename(ruin)
+        except FileNotFoundError:
+            return RuinedError(f"{error}; another process has set the file aside")
         rows = _salvage(ruin)
         if rows:
             with self.writing(wait) as table:
                 for key, value in rows:
-                    table.put(key, value)
+                    if table.get(key) is None:  # another process may have been quicker
+                        table.put(key, value)
         return RuinedError(
             f"{error}; the file is kept as {ruin.name}, and {len(rows)} entries were saved from it"
         )
+
+
+def _text(key: bytes | None) -> str:
+    return (key or b"").decode(errors="replace")
 
 
 def _connection(path: Path, mode: str, wait: float) -> sqlite3.Connection:
@@ -127,10 +152,10 @@ def _salvage(path: Path) -> list[tuple[str, bytes]]:
     """Return the rows that can be read from either end of a damaged table."""
     rows = {}
     for direction in ("ASC", "DESC"):
-        with suppress(sqlite3.Error, ValueError), closing(_connection(path, "ro", 0)) as connection:
+        with suppress(sqlite3.Error), closing(_connection(path, "ro", 0)) as connection:
             # With this, SQLite reads a file that is shorter than its header says.
             connection.execute("PRAGMA writable_schema = ON")
             for key, value in connection.execute(f"{_ROWS} ORDER BY rowid {direction}"):
                 if key and value:
-                    rows[key.decode()] = value
+                    rows[_text(key)] = value
     return list(rows.items())

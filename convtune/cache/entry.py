@@ -2,7 +2,9 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from math import fsum
 from typing import NamedTuple
 
 from convtune.config import EFFORTS
@@ -10,6 +12,10 @@ from convtune.tuning.choice import Measurement
 
 # Raise this when verification becomes more lenient, so that old rejections are tried again.
 VERIFIER = 1
+LAST_GENERATION = 2**63 - 1
+
+Environment = tuple[tuple[str, str], ...]  # sorted
+_JSON = json.JSONDecoder()
 
 
 class Rejection(NamedTuple):
@@ -33,15 +39,23 @@ class Search(NamedTuple):
         limit = self.workspace_limit
         return EFFORTS.index(self.effort), float("inf") if limit is None else limit
 
-    def quality(self) -> tuple[int, int, str]:
-        """A total order: more candidates, then more samples, then the content's hash."""
-        content = json.dumps([[list(vars(m).values()) for m in self.measurements], self.skipped])
-        samples = sum(m.samples for m in self.measurements)
-        return len(self.measurements), samples, hashlib.sha256(content.encode()).hexdigest()
+    def quality(self) -> tuple[int, int, float, str]:
+        """A total order: more candidates, more samples, less noise, then the content's hash.
+
+        It is part of the format: versions that ordered differently would never agree.
+        """
+        table = self.measurements
+        rows = [
+            (m.algorithm, float(m.time), m.workspace, float(m.spread), m.samples, m.notes)
+            for m in table
+        ]
+        digest = hashlib.sha256(json.dumps([rows, self.skipped]).encode()).hexdigest()
+        noise = fsum(m.spread / max(m.time, 1e-12) for m in table)
+        return len(table), sum(m.samples for m in table), -noise, digest
 
 
 class Entry(NamedTuple):
-    environment: tuple[tuple[str, str], ...]  # sorted
+    environment: Environment
     pass_: str
     problem: str
     generation: int = 0
@@ -61,6 +75,10 @@ class Entry(NamedTuple):
     def rejected(self) -> frozenset[str]:
         return frozenset(r.algorithm for r in self.rejections if r.verifier >= VERIFIER)
 
+    def renewed(self) -> "Entry":
+        """Return this entry in a generation that replaces the present one in every merge."""
+        return self._replace(generation=min(self.generation + 1, LAST_GENERATION))
+
     def covering(self, effort: str | None, workspace_limit: int | None) -> list[Search]:
         """Return the searches at least as wide as what was explicitly asked, the widest first."""
         least_effort, least_limit = EFFORTS.index(effort or EFFORTS[0]), workspace_limit or 0
@@ -71,14 +89,29 @@ class Entry(NamedTuple):
         ]
 
 
+def parts_of_key(key: str) -> tuple[Environment, str, str]:
+    """Return a key's environment, pass and problem, all empty if the key is damaged."""
+    try:
+        environment, end = _JSON.raw_decode(key)
+        pass_, problem = key[end + 1 :].split(" ", 1)
+        if all(type(value) is str for value in environment.values()):
+            return tuple(sorted(environment.items())), pass_, problem
+    except (ValueError, AttributeError, RecursionError):
+        pass
+    return (), "", ""
+
+
+def count_environments(keys: Iterable[str]) -> Counter[Environment]:
+    return Counter(filter(None, (parts_of_key(key)[0] for key in keys)))
+
+
 def split_key(key: str) -> dict[str, str]:
     """Return the fields of a key: the environment's, the pass and the problem's. Never raises."""
-    try:
-        environment, end = json.JSONDecoder().raw_decode(key)
-        pass_, *fields = key[end:].split()
-        return {**environment, "pass": pass_, **dict(field.split("=", 1) for field in fields)}
-    except (ValueError, TypeError):
+    environment, pass_, problem = parts_of_key(key)
+    fields = [field.partition("=") for field in problem.split()]
+    if not environment or not all(equals for _, equals, _ in fields):
         return {}
+    return {**dict(environment), "pass": pass_, **{name: value for name, _, value in fields}}
 
 
 def merge(a: Entry, b: Entry) -> Entry:

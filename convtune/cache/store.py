@@ -1,16 +1,20 @@
-"""The cache of one folder: memory in front of a database whose troubles never fail a caller."""
+"""The cache of one folder: memory in front of a database.
+
+Its troubles never fail a convolution. What the user asks of the cache itself raises ``CacheError``.
+"""
 
 import atexit
+import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from convtune.cache import codec
-from convtune.cache.entry import Entry, merge
+from convtune.cache.entry import Entry, Environment, merge, parts_of_key
 from convtune.config import OFF
-from convtune.errors import CacheWarning
+from convtune.errors import CacheError, CacheWarning
 from convtune.forking import after_fork
 from convtune.notices import warn_once
 
@@ -18,6 +22,7 @@ if TYPE_CHECKING:
     from convtune.cache.database import Database, Table
 
 LOCK_WAIT = 5.0  # seconds
+UPKEEP_WAIT = 30.0  # for an import or the like, which has no memory to fall back on
 _WAIT_IN_TROUBLE = 0.02
 _MOST_REMEMBERED = 512
 _T = TypeVar("_T")
@@ -65,14 +70,85 @@ class Store:
     def all_keys(self) -> list[str]:
         return sorted({*self._unsaved.copy(), *(self._read(lambda table: table.keys()) or ())})
 
-    def entries(self) -> Iterator[Entry]:
-        """Yield every readable entry, in the order of the keys."""
-        rows = dict(self._read(lambda table: list(table.rows())) or ())
-        unsaved = self._unsaved.copy()
+    def environments(self) -> set[Environment]:
+        unsaved = {entry.environment for entry in self._unsaved.copy().values()}
+        return unsaved | (self._read(_environments) or set())
+
+    def entries(self, strict: bool = False) -> Iterator[Entry]:
+        """Yield every readable entry, in the order of the keys.
+
+        With ``strict``, a database that cannot be read raises, and does not pass for an empty one.
+        """
+        unsaved = self._unsaved.copy()  # first, since another thread may move them to the disk
+        rows = self._read(lambda table: dict(table.rows()), strict) or {}
         for key in sorted(rows.keys() | unsaved.keys()):
-            saved, waiting = self._decode(key, rows.get(key)), unsaved.get(key)
+            saved, waiting = self._decode(key, rows.pop(key, None)), unsaved.get(key)
             if entry := merge(saved, waiting) if saved and waiting else saved or waiting:
                 yield entry
+
+    def absorb(self, rows: Mapping[str, bytes]) -> tuple[int, int]:
+        """Merge encoded entries in, all or none. Return how many were new, and how many better."""
+
+        def write(database: "Database", wait: float) -> tuple[int, int]:
+            with database.writing(wait) as table:
+                return self._merge_rows(rows, table.get, table.put)
+
+        def held(key: str) -> bytes | None:
+            return codec.encode(self._unsaved[key]) if key in self._unsaved else None
+
+        def hold(key: str, value: bytes) -> None:
+            self._unsaved[key] = codec.decode(value)
+
+        with self._lock:
+            if self._database is None or not rows:
+                return self._merge_rows(rows, held, hold)
+            counts = self._insist("written", write)
+            self._recent.clear()
+            return counts
+
+    def damaged_keys(self) -> list[str]:
+        rows = self._read(lambda table: list(table.rows()), strict=True) or ()
+        return [key for key, value in rows if isinstance(_decoded(key, value), ValueError)]
+
+    def remove(self, keys: list[str] | None) -> int:
+        """Remove some entries, or all, and return how many."""
+
+        def write(database: "Database", wait: float) -> list[str]:
+            if not database.path.exists():
+                return []
+            with database.writing(wait) as table:
+                removed = table.keys() if keys is None else keys
+                table.remove(keys)
+            database.shrink()
+            return removed
+
+        with self._lock:
+            removed = set() if self._database is None else set(self._insist("written", write))
+            for key in list(self._unsaved) if keys is None else keys:
+                if self._unsaved.pop(key, None):
+                    removed.add(key)
+            self._recent.clear()
+            return len(removed)
+
+    def _merge_rows(
+        self,
+        rows: Mapping[str, bytes],
+        get: Callable[[str], bytes | None],
+        put: Callable[[str, bytes], None],
+    ) -> tuple[int, int]:
+        added = updated = 0
+        for key, value in rows.items():
+            old = get(key)
+            if old == value:
+                continue
+            saved = None if old is None else _decoded(key, old)
+            if not isinstance(saved, Entry):
+                put(key, value)
+                added += 1
+            elif (merged := merge(saved, codec.decode(value))) != saved:
+                put(key, codec.encode(merged))
+                updated += 1
+        return added, updated
 
     def _write(self, database: "Database", wait: float) -> None:
         written = []
@@ -85,44 +161,48 @@ class Store:
             self._remember(entry)
         self._unsaved.clear()
 
-    def _read(self, query: Callable[["Table"], _T]) -> _T | None:
+    def _read(self, query: Callable[["Table"], _T], strict: bool = False) -> _T | None:
         def read(database: "Database", wait: float) -> _T | None:
             with database.reading(wait) as table:
                 return None if table is None else query(table)
 
+        if strict and self._database is not None:
+            return self._insist("read", read)
         return self._attempt("read", read)
+
+    def _insist(self, action: str, operation: Callable[["Database", float], _T]) -> _T:
+        try:
+            return self._run(operation, UPKEEP_WAIT)
+        except OSError as error:
+            raise CacheError(f"the cache {self.place} cannot be {action}: {error}") from error
+
+    def _run(self, operation: Callable[["Database", float], _T], wait: float) -> _T:
+        from convtune.cache.database import RuinedError
+
+        assert self._database is not None
+        try:
+            return operation(self._database, wait)
+        except RuinedError as error:
+            self._warn(f"was damaged ({error})")
+        return operation(self._database, wait)
 
     def _attempt(self, action: str, operation: Callable[["Database", float], _T]) -> _T | None:
         """After one long wait has failed, later ones are short until the operation works again."""
         if self._database is None:
             return None
-        from convtune.cache.database import RuinedError
-
-        for _ in range(2):
-            try:
-                result = operation(
-                    self._database, _WAIT_IN_TROUBLE if self._troubled else LOCK_WAIT
-                )
-            except RuinedError as error:
-                self._warn(f"was damaged ({error})")
-            except OSError as error:
-                self._troubled.add(action)
-                self._warn(f"cannot be {action} ({error}); new results stay in memory until it can")
-                return None
-            else:
-                self._troubled -= {"read", action}
-                return result
-        return None
+        try:
+            result = self._run(operation, _WAIT_IN_TROUBLE if self._troubled else LOCK_WAIT)
+        except OSError as error:
+            self._troubled.add(action)
+            self._warn(f"cannot be {action} ({error}); new results stay in memory until it can")
+            return None
+        self._troubled -= {"read", action}
+        return result
 
     def _decode(self, key: str, data: bytes | None) -> Entry | None:
-        if data is None:
-            return None
-        try:
-            entry = codec.decode(data)
-            if entry.key != key:
-                raise ValueError("it is stored under another problem's key")
-        except ValueError as error:
-            self._warn(f"has a damaged entry ({error}), which counts as missing")
+        entry = None if data is None else _decoded(key, data)
+        if isinstance(entry, ValueError):
+            self._warn(f"has a damaged entry ({entry}), which counts as missing")
             return None
         return entry
 
@@ -136,13 +216,36 @@ class Store:
         warn_once(self, f"the cache {self.place} {trouble}", CacheWarning)
 
 
+def _decoded(key: str, data: bytes) -> Entry | ValueError:
+    try:
+        entry = codec.decode(data)
+    except ValueError as error:
+        return error
+    return entry if entry.key == key else ValueError("it is stored under another problem's key")
+
+
+def _environments(table: "Table") -> set[Environment]:
+    """A key begins with its environment, so the index leads from each straight to the next."""
+    found, position = set(), ""
+    while (key := table.key_after(position)) is not None and key > position:
+        environment, pass_, problem = parts_of_key(key)
+        found.add(environment)
+        position = key.removesuffix(f" {pass_} {problem}") + "!" if environment else key
+    return found - {()}
+
+
 _stores: dict[str | None, Store] = {}
 
 
 def default_folder() -> Path:
+    """A user without a home, as in some containers, gets a folder that can never be made."""
     from platformdirs import user_cache_path
 
-    return user_cache_path("convtune", appauthor=False).absolute()
+    with suppress(RuntimeError, KeyError):
+        folder = user_cache_path("convtune", appauthor=False)
+        if not folder.parts[0].startswith("~"):
+            return folder.absolute()
+    return Path(os.devnull, "no-home-folder").absolute()
 
 
 def open_store(cache_dir: str | None) -> Store:

@@ -5,10 +5,13 @@ from typing import Annotated
 import typer
 
 from convtune import __version__
+from convtune.cli.bundles import export, import_, merge, pull, push
 from convtune.cli.command import with_settings
+from convtune.cli.diff import diff
 from convtune.cli.doctor import doctor
 from convtune.cli.plan import plan
 from convtune.cli.show import COMMANDS as INSPECTION
+from convtune.cli.upkeep import clear, prune
 from convtune.cli.warm import check, warm
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, no_args_is_help=True)
@@ -33,8 +36,9 @@ def _root(
     """Convolutions that are tuned once and remembered."""
 
 
-for function in (warm, check, plan, *INSPECTION, doctor):
-    app.command()(with_settings(function))
+_SHARING = (export, import_, merge, diff, push, pull)
+for function in (warm, check, plan, *INSPECTION, *_SHARING, prune, clear, doctor):
+    app.command(function.__name__.rstrip("_"))(with_settings(function))
 
 
 def main() -> None:

@@ -31,6 +31,7 @@ _SETTINGS: dict[str, tuple[Any, str, str]] = {
     "on_miss": (str, "ACTION", f"What a call does on a miss: {', '.join(config.ON_MISS)}."),
     "effort": (str, "LEVEL", f"How widely to search: {', '.join(config.EFFORTS)}."),
     "cache_dir": (str, "FOLDER", "The cache's folder, or 'off'."),
+    "shared": (str, "SOURCES", "Read-only bundles or folders of them: paths or URLs, with commas."),
     "record": (str, "FILE", "A workload file that collects every problem that a call meets."),
 }
 

@@ -13,6 +13,13 @@ from convtune.units import format_size
 
 HEURISTIC = "heuristic"  # the note of the candidate that would run without a search
 _LEAST_AUTOMATIC_LIMIT = 64 * 2**20
+# The usual type is tried first: an abstract one is slow to check, and a bundle has many figures.
+_FIGURES: tuple[tuple[str, Any, Any], ...] = (
+    ("time", float, Real),
+    ("workspace", int, Integral),
+    ("spread", float, Real),
+    ("samples", int, Integral),
+)
 
 
 @dataclass(frozen=True)
@@ -29,20 +36,15 @@ class Measurement:
     def __post_init__(self) -> None:
         if not isinstance(self.algorithm, str):
             raise ArgumentTypeError(f"algorithm is {self.algorithm!r}; expected a name")
-        kinds: dict[str, Any] = {
-            "time": Real,
-            "workspace": Integral,
-            "spread": Real,
-            "samples": Integral,
-        }
-        for name, kind in kinds.items():
-            value = getattr(self, name)
-            if type(value) is not int and (not isinstance(value, kind) or isinstance(value, bool)):
+        for name, usual, kind in _FIGURES:
+            value: Any = getattr(self, name)
+            if type(value) is not usual and (not isinstance(value, kind) or type(value) is bool):
                 expected = "a number" if kind is Real else "an integer"
                 raise ArgumentTypeError(f"{name} is {value!r}; expected {expected}")
             if not 0 <= value < 2**63:
                 raise ArgumentError(f"{name} is {value!r}; expected a finite figure of 0 or more")
-        vars(self)["notes"] = tuple(self.notes)
+        if type(self.notes) is not tuple:
+            vars(self)["notes"] = tuple(self.notes)
 
 
 def choose(

@@ -1,45 +1,44 @@
 """Saying why a problem is not in the cache."""
 
 from convtune.backends.base import Backend
+from convtune.cache import layers
 from convtune.cache.entry import Entry, split_key
+from convtune.cache.fit import Differences, describe, differences
 from convtune.cache.store import open_store
 from convtune.config import Settings
 from convtune.problem import Problem
 
 
 def explain_miss(backend: Backend, problem: Problem, settings: Settings) -> str:
-    store = open_store(settings.cache_dir)
-    key = Entry.blank(backend.environment, problem.pass_, problem.key).key
     start = f"{problem} is not in the cache for {backend.name}, and on_miss is 'error'."
-    if entry := store.get(key):
+    cause = _cause(backend, problem, settings)
+    left_out = (f" A shared source is left out: {why}." for why in layers.troubles(settings)[:3])
+    return f"{start} {cause}{''.join(left_out)}"
+
+
+def _cause(backend: Backend, problem: Problem, settings: Settings) -> str:
+    key = Entry.blank(backend.environment, problem.pass_, problem.key).key
+    if entry := layers.lookup(key, settings):
         searched = "; ".join(_width(s.effort, s.workspace_limit) for s in entry.searches)
         return (
-            f"{start} It was tuned with {searched}, which has no answer for "
+            f"It was tuned with {searched}, which has no answer for "
             f"{_width(settings.effort, settings.workspace_limit)}, "
             f"deterministic={settings.deterministic}."
         )
     wanted = split_key(key)
-    others = (differences(wanted, fields) for fields in map(split_key, store.all_keys()))
+    others = (differences(wanted, f) for f in map(split_key, layers.all_keys(settings)) if f)
     nearest = min(filter(None, others), key=_distance, default=None)
     if nearest is None:
-        return f"{start} The cache ({store.place}) has no entries: run 'convtune warm'."
-    listing = (f"{name} is {ours} here, {theirs} there" for name, (ours, theirs) in nearest.items())
-    return f"{start} The nearest entry differs: {'; '.join(listing)}."
+        place = open_store(settings.cache_dir).place
+        return f"The cache ({place}) has no entries: run 'convtune warm'."
+    return f"The nearest entry differs: {describe(nearest)}."
 
 
 def _width(effort: str | None, limit: int | None) -> str:
     return f"effort={effort or 'any'}, workspace_limit={'any' if limit is None else limit}"
 
 
-def differences(ours: dict[str, str], theirs: dict[str, str]) -> dict[str, tuple[str, str]]:
-    names = dict.fromkeys([*ours, *theirs])
-    pairs = {name: (ours.get(name, "absent"), theirs.get(name, "absent")) for name in names}
-    return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
-
-
-def _distance(
-    found: dict[str, tuple[str, str]],
-) -> tuple[int, int, list[tuple[str, tuple[str, str]]]]:
+def _distance(found: Differences) -> tuple[int, int, list[tuple[str, tuple[str, str]]]]:
     """Count fields, then axes. The same layer's other passes are warmed with it, so come last."""
     axes = sum(
         a != b

@@ -1,30 +1,45 @@
 """One search: which candidates to try, their verification, and their timing."""
 
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
+from itertools import zip_longest
 
 from convtune.backends.base import Backend, Candidate
 from convtune.cache.entry import VERIFIER, Entry, Rejection, Search
 from convtune.config import Settings
 from convtune.errors import LaunchError, TuningError, UnsupportedError
 from convtune.problem import Problem
-from convtune.tuning.choice import Measurement
+from convtune.tuning.choice import HEURISTIC, Measurement, choose
 from convtune.tuning.selection import limit_for, nothing_fits
 from convtune.tuning.timing import BUDGETS, measure
 from convtune.tuning.trial import Trial
 
 # How many families of candidates an effort tries, and how many of each.
 _BREADTH = {"quick": (4, 1), "normal": (None, 3), "exhaustive": (None, None)}
+_MOST_INHERITED = 12  # candidates from other library versions
 
 
 def search(
-    backend: Backend, problem: Problem, settings: Settings, known: Entry
+    backend: Backend,
+    problem: Problem,
+    settings: Settings,
+    known: Entry,
+    others: Sequence[Entry] = (),
 ) -> tuple[Search, list[Rejection]]:
-    """Time what ``known`` has not seen, beside its leaders. Raise if nothing is left to choose."""
+    """Time what ``known`` has not seen, beside its leaders. Raise if nothing is left to choose.
+
+    ``others`` are this problem's entries under other library versions. Their best are timed too,
+    since a new version's heuristics may no longer suggest a good engine that it still has.
+    """
     effort, limit = settings.effort or "normal", limit_for(backend, problem, settings)
-    offered = [
-        c for c in backend.candidates(problem, effort, limit) if c.name not in known.rejected
-    ]
+    suggested = list(backend.candidates(problem, effort, limit))
+    offered = [candidate for candidate in suggested if candidate.name not in known.rejected]
+    if suggested and not offered:
+        raise TuningError(
+            f"the cache says that every candidate gave wrong results for {problem} on "
+            f"{backend.name}; 'convtune warm --retune' verifies them again"
+        )
     fitting = [candidate for candidate in offered if candidate.workspace <= limit]
     if offered and not fitting and settings.workspace_limit is None:
         limit = min(candidate.workspace for candidate in offered)
@@ -32,7 +47,8 @@ def search(
     if not fitting:
         raise nothing_fits(backend, problem, settings, offered)
     coverage = None if len(fitting) == len(offered) else limit
-    entrants = _beside_leaders(backend, problem, shortlist(fitting, effort), known, limit)
+    listed = shortlist(fitting, effort)
+    entrants = _beside_leaders(backend, problem, listed, known, _best_of(others, settings), limit)
     contest = _Contest(backend, problem, entrants + fitting)
     passed = [candidate for candidate in entrants if contest.verify(candidate)]
     # Where a whole shortlist is faulty, the rest of the list is better than an error.
@@ -71,22 +87,43 @@ def _leaders(measurements: tuple[Measurement, ...]) -> set[str]:
         if not any(
             rival.time * 1.25 < m.time
             and rival.workspace <= m.workspace
-            and set(rival.notes) <= set(m.notes)
+            and set(rival.notes) <= {*m.notes, HEURISTIC}
             for rival in measurements
         )
     }
 
 
+def _best_of(others: Sequence[Entry], settings: Settings) -> set[str]:
+    """Return what each search chose and its fastest leaders, taking turns up to a fixed number."""
+    ranked = []
+    for entry in others:
+        for old in entry.searches:
+            if table := tuple(m for m in old.measurements if m.algorithm not in entry.rejected):
+                fastest = sorted(table, key=lambda m: (m.time, m.algorithm))[:_MOST_INHERITED]
+                leaders = _leaders(tuple(fastest))
+                best = [choose(table, settings.tolerance)]
+                ranked.append(best + [m for m in fastest if m.algorithm in leaders])
+    names = dict.fromkeys(m.algorithm for rank in zip_longest(*ranked) for m in rank if m)
+    return set(list(names)[:_MOST_INHERITED])
+
+
 def _beside_leaders(
-    backend: Backend, problem: Problem, listed: list[Candidate], known: Entry, limit: int
+    backend: Backend,
+    problem: Problem,
+    listed: list[Candidate],
+    known: Entry,
+    inherited: set[str],
+    limit: int,
 ) -> list[Candidate]:
     timed = {m.algorithm for old in known.searches for m in old.measurements}
     leaders = {name for old in known.searches for name in _leaders(old.measurements)}
+    leaders |= inherited - timed
     entrants = {c.name: c for c in listed if c.name in leaders or c.name not in timed}
     for name in sorted(leaders - known.rejected - entrants.keys()):
         with suppress(UnsupportedError):
-            entrants[name] = backend.build(problem, name)
-    return [candidate for candidate in entrants.values() if candidate.workspace <= limit]
+            built = backend.build(problem, name)  # under its full name, if the stored one is short
+            entrants.setdefault(built.name, built)
+    return [c for c in entrants.values() if c.workspace <= limit and c.name not in known.rejected]
 
 
 class _Contest:

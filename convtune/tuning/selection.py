@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from convtune.backends.base import NONDETERMINISTIC, Array, Backend, Candidate, Operands
-from convtune.cache.entry import Search
+from convtune.cache.entry import Entry, Search
 from convtune.config import Settings
 from convtune.errors import ArgumentError, DeviceError, TuningError, UnsupportedError
-from convtune.problem import Problem
+from convtune.problem import Problem, parse_problem
 from convtune.tuning.choice import Measurement, automatic_limit, choose
 from convtune.units import format_size
 
@@ -74,6 +74,17 @@ def eligible(
     return [m for m in table if m.workspace <= limit], limit
 
 
+def stored_choice(entry: Entry, search: Search, settings: Settings) -> Measurement | None:
+    """Return what the settings choose from a table of any environment, without building it."""
+    limit = settings.workspace_limit
+    if limit is None:
+        limit = UNLIMITED
+        with suppress(ArgumentError):
+            limit = automatic_limit(parse_problem(entry.pass_, entry.problem))
+    table, _ = eligible(search, entry.rejected, settings, limit)
+    return choose(table, settings.tolerance) if table else None
+
+
 def from_search(
     backend: Backend, problem: Problem, settings: Settings, search: Search, rejected: frozenset[str]
 ) -> Selection | None:
@@ -89,7 +100,8 @@ def from_search(
             with suppress(UnsupportedError):
                 # What was stored is a claim. What is built is what will run.
                 candidate = backend.build(problem, best.algorithm)
-                if _allowed(candidate, settings, within):
+                # Another spelling of a name must not bring back what was rejected.
+                if candidate.name == best.algorithm and _allowed(candidate, settings, within):
                     yield candidate
 
     first = next(ranking(limit), None)

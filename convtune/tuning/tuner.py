@@ -1,4 +1,4 @@
-"""The one way from a problem to its algorithm: memory, then the cache, then a search."""
+"""The one way from a problem to its algorithm: memory, the cache, what is shared, or a search."""
 
 import threading
 import time
@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from convtune import counters
 from convtune.backends.base import Backend
+from convtune.cache import layers
 from convtune.cache.entry import Entry, Search, merge
 from convtune.cache.store import Store, open_store
 from convtune.config import OFF, Settings
@@ -68,9 +69,11 @@ def stored(
 ) -> Selection | None:
     """Return the cache's answer, if any. ``or_bare`` lets the bare convolution's serve, unfused."""
     for source in dict.fromkeys([problem, problem.bare] if or_bare else [problem]):
-        entry = _entry(backend, source, settings)
-        if selection := _answer(backend, problem, settings, entry, settings):
-            return selection
+        # The shared sources are not even fetched while the local cache has the answers.
+        for within in dict.fromkeys([settings._replace(shared=()), settings]):
+            entry = _entry(backend, source, within)
+            if selection := _answer(backend, problem, settings, entry, settings):
+                return selection
     return None
 
 
@@ -118,7 +121,7 @@ def _borrowed(
     backend: Backend, problem: Problem, settings: Settings, rejected: frozenset[str]
 ) -> Selection | None:
     """Choose from the nearest batch size's table, among what builds and fits at this one."""
-    keys = open_store(settings.cache_dir).all_keys()
+    keys = layers.all_keys(settings)
     others = [
         other
         for source in dict.fromkeys([problem, problem.bare])
@@ -148,9 +151,9 @@ def _entry(backend: Backend, problem: Problem, settings: Settings, refresh: bool
 def entry_of(
     environment: dict[str, str], problem: Problem, settings: Settings, refresh: bool = False
 ) -> Entry:
-    """Return what the cache knows of a problem in any environment; without searches if nothing."""
+    """Return what all layers know of a problem in any environment; without searches if nothing."""
     blank = Entry.blank(environment, problem.pass_, problem.key)
-    return open_store(settings.cache_dir).get(blank.key, refresh) or blank
+    return layers.lookup(blank.key, settings, refresh) or blank
 
 
 def _answer(
@@ -169,12 +172,12 @@ def _search_and_store(
     from convtune.tuning.search import search
 
     if retune:
-        known = known._replace(
-            generation=known.generation + bool(known.searches), searches=(), rejections=()
-        )
+        # Also where none is known here: the entry to replace may be on another machine.
+        known = known.renewed()._replace(searches=(), rejections=())
+    others = layers.other_versions(known, settings)
     start = time.perf_counter()
     try:
-        found, rejections = search(backend, problem, settings, known)
+        found, rejections = search(backend, problem, settings, known, others)
     finally:
         backend.release_memory()
     found = _with_heuristic_marked(backend, problem, settings, found, known.rejected)
@@ -182,7 +185,7 @@ def _search_and_store(
     if any(old.coverage == found.coverage for old in known.searches):
         # The old one gave no answer, yet a merge might prefer it.
         kept = tuple(old for old in known.searches if old.coverage != found.coverage)
-        known = known._replace(generation=known.generation + 1, searches=kept)
+        known = known.renewed()._replace(searches=kept)
     own = merge(known, known._replace(searches=(found,), rejections=tuple(rejections)))
     merged = store.put(own)
     forget(problem)

@@ -1,0 +1,42 @@
+"""Many entries in memory. They are held as JSON, which takes a fraction of the objects' room."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from convtune.cache import codec
+from convtune.cache.entry import Entry, Environment, count_environments, merge
+
+
+class Collection:
+    """One entry for each key: adding a second merges the two."""
+
+    def __init__(self, entries: Iterable[Entry] = ()) -> None:
+        self.rows: dict[str, bytes] = {}
+        for entry in entries:
+            self._add(entry.key, codec.encode(entry))
+
+    def update(self, other: "Collection") -> None:
+        for key, value in other.rows.items():
+            self._add(key, value)
+
+    def get(self, key: str) -> Entry | None:
+        return codec.decode(self.rows[key]) if key in self.rows else None
+
+    def covers(self, entry: Entry) -> bool:
+        """Tell whether adding an entry would change nothing."""
+        own = self.get(entry.key)
+        return own is not None and merge(own, entry) == own
+
+    def environments(self) -> Counter[Environment]:
+        return count_environments(self.rows)
+
+    def __iter__(self) -> Iterator[Entry]:
+        return (codec.decode(self.rows[key]) for key in sorted(self.rows))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def _add(self, key: str, value: bytes) -> None:
+        own = self.rows.setdefault(key, value)
+        if own != value:
+            self.rows[key] = codec.encode(merge(codec.decode(own), codec.decode(value)))

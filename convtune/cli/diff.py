@@ -1,0 +1,118 @@
+"""``convtune diff``."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Annotated, Any
+
+import typer
+
+from convtune import config
+from convtune.cache import exchange
+from convtune.cache.codec import printable
+from convtune.cache.collection import Collection
+from convtune.cache.entry import Entry
+from convtune.cache.fit import differences
+from convtune.cli.command import FELL_SHORT, Json
+from convtune.cli.output import brief, print_json, say
+from convtune.errors import ArgumentError
+from convtune.problem import parse_problem
+from convtune.tuning.selection import stored_choice
+from convtune.units import format_size, format_time
+
+ONLY_A, ONLY_B, CHOICE, MEASUREMENTS, SAME = _CHANGES = (
+    "only_a",
+    "only_b",
+    "choice",
+    "measurements",
+    "same",
+)
+_HELP = "A bundle or a folder of them: a path or a URL."
+_WORDS = ("only in A", "only in B", "choose differently", "differ but choose alike", "the same")
+
+
+def diff(
+    a: Annotated[str, typer.Argument(metavar="A", help=_HELP, show_default=False)],
+    b: Annotated[str, typer.Argument(metavar="B", help=_HELP, show_default=False)],
+    exit_code: Annotated[
+        bool, typer.Option("--exit-code", help="Exit with 1 if they differ.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Compare two bundles. With one environment each, they are compared problem by problem."""
+    first, second = exchange.read(a), exchange.read(b)
+    compared = [_compare(*pair) for pair in _pairs(first, second)]
+    counts = Counter(item["change"] for item in compared)
+    changed = [item for item in compared if item["change"] != SAME]
+    if as_json:
+        print_json({change: counts[change] for change in _CHANGES} | {"differences": changed})
+    else:
+        totals = (f"{counts[c]} {words}" for c, words in zip(_CHANGES, _WORDS, strict=True))
+        say("\n".join([*_lines(changed), ", ".join(totals)]))
+    if changed and exit_code:
+        raise typer.Exit(FELL_SHORT)
+
+
+def _pairs(a: Collection, b: Collection) -> Iterator[tuple[Entry | None, Entry | None]]:
+    ours, theirs = list(a.environments()), list(b.environments())
+    across = len(ours) == len(theirs) == 1
+    paired = set()
+    for entry in a:
+        key = entry._replace(environment=theirs[0]).key if across else entry.key
+        paired.add(key)
+        yield entry, b.get(key)
+    for key in sorted(b.rows.keys() - paired):
+        yield None, b.get(key)
+
+
+def _compare(a: Entry | None, b: Entry | None) -> dict[str, Any]:
+    either, ours, theirs = a or b, _side(a), _side(b)
+    assert either is not None
+    if ours is None or theirs is None:
+        change = ONLY_A if theirs is None else ONLY_B
+    elif ours["algorithm"] != theirs["algorithm"]:
+        change = CHOICE
+    else:
+        change = SAME if a == b else MEASUREMENTS
+    return {
+        "change": change,
+        "pass": either.pass_,
+        "problem": either.problem,
+        "a": ours,
+        "b": theirs,
+    }
+
+
+def _side(entry: Entry | None) -> dict[str, Any] | None:
+    if entry is None:
+        return None
+    choices = (stored_choice(entry, search, config.current()) for search in entry.searches)
+    chosen = next(filter(None, choices), None)
+    figures = {name: getattr(chosen, name, None) for name in ("algorithm", "time", "workspace")}
+    return {"environment": dict(entry.environment), **figures}
+
+
+def _lines(changed: list[dict[str, Any]]) -> Iterator[str]:
+    heading = None
+    for item in changed:
+        sides = {name.upper(): item[name] for name in "ab" if item[name]}
+        above, heading = heading, _heading([side["environment"] for side in sides.values()])
+        if heading != above:
+            yield printable(heading)
+        problem = item["problem"]
+        with suppress(ArgumentError):
+            problem = brief(parse_problem(item["pass"], problem))
+        yield printable(f"  {item['pass']} {problem}")
+        yield from (printable(f"    {name}: {_choice(side)}") for name, side in sides.items())
+
+
+def _heading(environments: list[dict[str, str]]) -> str:
+    found = differences(environments[0], environments[-1])
+    changed = {name: f"{a} in A and {b} in B" for name, (a, b) in found.items()}
+    return ", ".join(f"{name} {value}" for name, value in (environments[0] | changed).items())
+
+
+def _choice(side: dict[str, Any]) -> str:
+    if side["algorithm"] is None:
+        return "none that the settings allow"
+    return f"{side['algorithm']}, {format_time(side['time'])}, {format_size(side['workspace'])}"

@@ -1,0 +1,65 @@
+"""``convtune prune`` and ``convtune clear``."""
+
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from convtune import backends, config
+from convtune.cache.exchange import forget_choices
+from convtune.cache.store import open_store
+from convtune.cache.upkeep import unused
+from convtune.cli.command import Json
+from convtune.cli.output import print_json, say
+from convtune.warming import names
+
+Foreign = Annotated[
+    bool,
+    typer.Option("--foreign", help="Also those of devices and thread counts that are not here."),
+]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Only say what would be removed.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask, even at a terminal.")]
+
+
+def prune(foreign: Foreign = False, dry_run: DryRun = False, as_json: Json = False) -> None:
+    """Remove damaged entries, and those of this machine's devices with other library versions."""
+    store = open_store(config.current().cache_dir)
+    found = unused(store, local_environments())
+    doomed = found.damaged + found.other_versions + (found.other_hardware if foreign else [])
+    kept = len(store.all_keys()) - len(doomed)
+    if doomed and not dry_run:
+        store.remove(doomed)
+        forget_choices()
+    if as_json:
+        counts = {reason: len(keys) for reason, keys in found._asdict().items()}
+        return print_json({"removed": len(doomed), "kept": kept, **counts})
+    reasons = f"{len(found.damaged)} damaged, {len(found.other_versions)} of other library versions"
+    if foreign:
+        reasons += f", {len(found.other_hardware)} of other hardware"
+    verb = "would remove" if dry_run else "removed"
+    say(f"{verb} {len(doomed)} entries ({reasons}); {kept} remain in {store.place}")
+    if found.other_hardware and not foreign:
+        say(f"{len(found.other_hardware)} of those are for other hardware; --foreign removes them")
+
+
+def clear(yes: Yes = False, as_json: Json = False) -> None:
+    """Remove every entry of the local cache. Shared bundles stay as they are."""
+    cache_dir = config.current().cache_dir
+    store = open_store(cache_dir)
+    if not yes and sys.stdin is not None and sys.stdin.isatty():
+        typer.confirm(f"Remove all {len(store.all_keys())} entries?", abort=True, err=True)
+    removed = store.remove(None)
+    forget_choices()
+    if cache_dir != config.OFF:
+        with suppress(OSError):
+            Path(store.place).with_name(names.FILE_NAME).unlink()
+    if as_json:
+        print_json({"removed": removed})
+    else:
+        say(f"removed {removed} entries from {store.place}")
+
+
+def local_environments() -> list[dict[str, str]]:
+    return [backends.by_name(device).environment for device in backends.devices()]
