@@ -3,8 +3,10 @@
 import numpy as np
 
 from convtune import backends
+from convtune.arrays import is_dense
 from convtune.backends.cuda.cudnn.models import MODELS
 from convtune.backends.cuda.system import Gpus
+from tests.emulation.cublas import EmulatedCublas
 from tests.emulation.cudnn import EmulatedCudnn
 from tests.emulation.memory import DeviceArray
 from tests.emulation.runtime import EmulatedRuntime
@@ -29,6 +31,9 @@ class Cpu:
     def broadcast_to(self, array, shape):
         return np.broadcast_to(array, shape)
 
+    def contiguous(self, array):
+        return is_dense(array.shape, array.strides, array.dtype.itemsize)
+
     def in_order(self, values, order):
         """Return an array with the axes of ``values``, channels-last in memory for NHWC."""
         if order == "NCHW":
@@ -50,8 +55,9 @@ class Emulated(Cpu):
     def __init__(self, *models):
         self.runtime = EmulatedRuntime([MODELS[model] for model in models])
         self.cudnn = EmulatedCudnn(self.runtime)
+        self.cublas = EmulatedCublas(self.runtime)
         self.memory = self.runtime.memory
-        self.gpus = Gpus(self.runtime, self.cudnn)
+        self.gpus = Gpus(self.runtime, self.cudnn, self.cublas)
 
     def array(self, values):
         return self.runtime.upload(np.asarray(values))

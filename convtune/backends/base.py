@@ -3,12 +3,15 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from convtune.problem import Problem, Shape
+
+if TYPE_CHECKING:
+    from convtune.backends.algebra import Algebra
 
 # A NumPy or CuPy array. Shared code only makes views of one, and leaves the rest to its back end.
 Array = Any
@@ -54,6 +57,7 @@ class Backend(ABC):
     name: str
     environment: dict[str, str]
     total_memory: int
+    algebra: "Algebra"
     has_tf32 = False
 
     @abstractmethod

@@ -51,10 +51,10 @@ def _compiled(source):
 
 def _parameter_types(source, name):
     """Read the kernel's signature. CuPy passes each argument's own bytes and checks nothing."""
-    real = re.search(r"typedef (\w+) Real;", source)[1]
+    real = re.search(r"typedef (\w+) Real;", source)
     for parameter in re.search(rf"void {name}\((.*?)\)", source, re.DOTALL)[1].split(","):
         kind = parameter.strip().rpartition(" ")[0]
-        yield np.uint64 if "*" in kind else _SCALARS[real if kind == "Real" else kind]
+        yield np.uint64 if "*" in kind else _SCALARS[real[1] if kind == "Real" else kind]
 
 
 def pointers(arguments):

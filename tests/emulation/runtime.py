@@ -7,6 +7,7 @@ import numpy as np
 
 from convtune.backends.cuda.runtime import Properties
 from tests.emulation import kernels
+from tests.emulation.cublas import EmulatedCusolver
 from tests.emulation.memory import DeviceArray, Memory, Region
 
 KERNEL_SECONDS = 4e-6
@@ -30,6 +31,8 @@ class EmulatedRuntime:
         self.thread = _Thread()
         self.copies = 0
         self.releases = 0
+        self.launches = []
+        self.cusolver = EmulatedCusolver(self)
 
     # What tests use in place of CuPy's own API.
 
@@ -151,7 +154,12 @@ class EmulatedRuntime:
         self.enqueue(work, [Region.of(result), Region.of(array)])
         return result
 
+    def qr(self, matrix):
+        assert matrix.ndim == 2 and not self.capturing()
+        return tuple(map(self.upload, np.linalg.qr(self.download(matrix))))
+
     def launch(self, source, name, count, arguments):
         assert count > 0, "CUDA refuses an empty grid"
+        self.launches.append(name)
         starts = [Region.of_bytes(pointer, 1) for pointer in kernels.pointers(arguments)]
         self.enqueue(lambda *checked: kernels.run(source, name, arguments), starts)

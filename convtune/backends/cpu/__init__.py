@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from convtune.backends.base import Array, Backend, Candidate, Operands
 from convtune.backends.cpu import candidates
 from convtune.backends.cpu.epilogue import finish, times_slope
+from convtune.backends.cpu.lapack import CpuAlgebra
 from convtune.backends.cpu.threads import quietly, thread_count
 from convtune.dtypes import compute_dtype
 from convtune.problem import Problem, Shape
@@ -30,6 +31,7 @@ class CpuBackend(Backend):
     def __init__(self) -> None:
         self.threads = thread_count()
         self.total_memory = _total_memory()
+        self.algebra = CpuAlgebra(self.threads)
         self.environment = {
             "device": _processor(),
             "threads": str(self.threads),

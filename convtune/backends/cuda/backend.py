@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from convtune.backends.base import Array, Backend, Candidate, Operands
 from convtune.backends.cuda import kernels
 from convtune.backends.cuda.convolution import CudnnCandidate
+from convtune.backends.cuda.cublas.algebra import CudaAlgebra
 from convtune.backends.cuda.cudnn.binding import Handle, cublas_version, version_text
 from convtune.backends.cuda.cudnn.engines import Target
 from convtune.backends.cuda.cudnn.errata import Platform
@@ -26,7 +27,7 @@ _PLANS_PER_THREAD = 2048
 
 
 class CudaBackend(Backend):
-    def __init__(self, runtime: Runtime, cudnn: Any, index: int) -> None:
+    def __init__(self, runtime: Runtime, cudnn: Any, index: int, cublas: Any = None) -> None:
         self.runtime, self.cudnn, self.index = runtime, cudnn, index
         properties = runtime.properties(index)
         self.name = f"cuda:{index}"
@@ -39,6 +40,7 @@ class CudaBackend(Backend):
             "cudnn": version_text(self.platform.cudnn),
             "cublas": ".".join(map(str, self.platform.cublas)),
         }
+        self.algebra = CudaAlgebra(self, cublas)
         self._local = threading.local()
         self._captured: dict[int, object] = {}
 

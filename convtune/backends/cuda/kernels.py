@@ -21,14 +21,18 @@ typedef float Real;
     "float64": "typedef double Stored;\ntypedef double Real;\n#define LOAD\n#define STORE\n",
 }
 
-_COMMON = """
+EACH = """
 #define EACH(i, count) \\
   for (long long i = (long long)blockIdx.x * blockDim.x + threadIdx.x; i < count; \\
        i += (long long)gridDim.x * blockDim.x)
+"""
+
+_FUNCTIONS = """
 __device__ inline Real logistic(Real v) { return 1 / (1 + exp(-v)); }
 __device__ inline Real normal_cdf(Real v) { return erfc(v * (Real)-0.7071067811865476) / 2; }
 __device__ inline Real normal_pdf(Real v) { return exp(-v * v / 2) * (Real)0.3989422804014327; }
 """
+_COMMON = EACH + _FUNCTIONS
 
 # Comparisons are written so that a NaN passes through.
 _ACTIVATIONS = {

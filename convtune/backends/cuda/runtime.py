@@ -1,4 +1,4 @@
-"""Every use of CuPy: all that needs a real GPU, apart from cuDNN's handle and launch."""
+"""Every use of CuPy: all that needs a real GPU, apart from cuBLAS and cuDNN's launch."""
 
 import functools
 from collections.abc import Callable
@@ -97,6 +97,15 @@ class Runtime:
 
     def sum(self, array: Array, axes: Shape, dtype: str) -> Array:
         return array.sum(axis=axes, dtype=dtype).astype(array.dtype, copy=False)
+
+    def cusolver(self, routine: str, *arguments: int) -> Any:
+        """Call cuSOLVER with CuPy's handle. Its own LU would wait for the GPU at each matrix."""
+        cuda = self._cupy.cuda
+        return getattr(cuda.cusolver, routine)(cuda.Device().cusolver_handle, *arguments)
+
+    def qr(self, matrix: Array) -> tuple[Array, Array]:
+        q, r = self._cupy.linalg.qr(matrix)
+        return q, r
 
     def launch(self, source: str, name: str, count: int, arguments: tuple[Any, ...]) -> None:
         """Run a kernel whose threads stride over ``count`` items. Arguments are NumPy scalars."""

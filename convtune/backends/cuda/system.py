@@ -10,9 +10,12 @@ from convtune.errors import DeviceError
 
 
 class Gpus:
-    def __init__(self, runtime: Runtime, cudnn: Any) -> None:
+    def __init__(self, runtime: Runtime, cudnn: Any, cublas: Any = None) -> None:
+        """Without ``cublas``, nvmath's binding is imported when linear algebra first needs it."""
         self.runtime = runtime
-        self.backends = [CudaBackend(runtime, cudnn, i) for i in range(runtime.device_count())]
+        self.backends = [
+            CudaBackend(runtime, cudnn, i, cublas) for i in range(runtime.device_count())
+        ]
 
 
 @functools.cache

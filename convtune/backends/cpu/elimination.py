@@ -1,0 +1,104 @@
+"""LU factors and substitution, which NumPy lacks and SciPy does one matrix at a time.
+
+Many small matrices go together instead, with a step for each row and none for each matrix.
+"""
+
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from convtune.backends.base import Array
+
+_LARGEST_FACTORED_TOGETHER = 8
+_LARGEST_SOLVED_TOGETHER = 32
+
+
+def factor(a: Array, lu: Array, pivots: Array) -> None:
+    """Write the factors and the pivots. ``lu`` may be ``a``."""
+    if not _many_small(a, _LARGEST_FACTORED_TOGETHER):
+        return _factor_each(a, lu, pivots)
+    size = a.shape[-1]
+    work = np.moveaxis(a, (-2, -1), (0, 1)).copy().reshape(size, size, -1)
+    scale = np.abs(work).max((0, 1))
+    pivots[...] = _factor_together(work).T.reshape(pivots.shape)
+    # Rounding decides whether a tiny pivot is zero. LAPACK must say, as it does in a small batch.
+    smallest = np.abs(work.diagonal()).min(-1)
+    doubtful = ~(smallest > 2**size * 16 * np.finfo(a.dtype).eps * scale).reshape(a.shape[:-2])
+    again, again_pivots = a[doubtful], pivots[doubtful]
+    _factor_each(again, again, again_pivots)
+    lu[...] = np.moveaxis(work, -1, 0).reshape(a.shape)
+    lu[doubtful], pivots[doubtful] = again, again_pivots
+
+
+def solve_factored(lu: Array, pivots: Array, x: Array) -> None:
+    """Replace the C-contiguous ``x`` by the solution."""
+    batch, size = x.shape[:-2], lu.shape[-1]
+    pivots = np.broadcast_to(pivots, (*batch, size))
+    if not _many_small(x, _LARGEST_SOLVED_TOGETHER):
+        getrs, lu = _lapack("getrs", lu), np.broadcast_to(lu, (*batch, size, size))
+        for index in np.ndindex(batch):
+            # SciPy renumbers the pivots in place.
+            x[index] = getrs(lu[index], pivots[index].copy(), x[index])[0]
+        return
+    flat = x.reshape(-1, *x.shape[-2:])
+    each = np.arange(len(flat))
+    for row, other in enumerate(pivots.reshape(-1, size).T):
+        flat[each, other], flat[:, row] = flat[:, row].copy(), flat[each, other]
+    _substitute(lu, x, lower=True, unit=True)
+    _substitute(lu, x, lower=False, unit=False)
+
+
+def solve_triangular(a: Array, x: Array, lower: bool) -> None:
+    if _many_small(x, _LARGEST_SOLVED_TOGETHER):
+        return _substitute(a, x, lower, unit=False)
+    trtrs, a = _lapack("trtrs", a), np.broadcast_to(a, (*x.shape[:-1], a.shape[-1]))
+    for index in np.ndindex(x.shape[:-2]):
+        matrix = a[index]
+        if matrix.flags.c_contiguous:  # LAPACK reads that as the transpose, without a copy
+            x[index] = trtrs(matrix.T, x[index], lower=not lower, trans=1)[0]
+        else:
+            x[index] = trtrs(matrix, x[index], lower=lower)[0]
+
+
+def _many_small(stack: Array, largest: int) -> bool:
+    size = stack.shape[-2]
+    return bool(size <= largest and prod(stack.shape[:-2]) >= 16 * size)
+
+
+def _lapack(name: str, array: Array) -> Any:
+    from scipy.linalg import get_lapack_funcs
+
+    return get_lapack_funcs(name, dtype=array.dtype)
+
+
+def _factor_each(a: Array, lu: Array, pivots: Array) -> None:
+    getrf = _lapack("getrf", a)
+    if lu is not a:
+        lu[...] = a
+    for index in np.ndindex(a.shape[:-2]):
+        lu[index], pivots[index], _ = getrf(lu[index], overwrite_a=True)
+
+
+def _factor_together(work: Array) -> Array:
+    """Factor in place matrices whose batch is the last axis, and return the pivots."""
+    size, _, count = work.shape
+    pivots, each = np.empty((size, count), np.int32), np.arange(count)
+    for row in range(size):
+        column = work[row:, row]
+        # LAPACK measures a complex pivot by the sum of its parts.
+        sizes = abs(column.real) + abs(column.imag) if column.dtype.kind == "c" else abs(column)
+        pivots[row] = other = row + sizes.argmax(0)
+        work[other, :, each], work[row] = work[row].T.copy(), work[other, :, each].T
+        work[row + 1 :, row] /= work[row, row]
+        work[row + 1 :, row + 1 :] -= work[row + 1 :, row, None] * work[row, row + 1 :]
+    return pivots
+
+
+def _substitute(a: Array, x: Array, lower: bool, unit: bool) -> None:
+    size = a.shape[-1]
+    for row in range(size) if lower else reversed(range(size)):
+        known = slice(row) if lower else slice(row + 1, size)
+        x[..., row, :] -= np.einsum("...j,...jk->...k", a[..., row, known], x[..., known, :])
+        if not unit:
+            x[..., row, :] /= a[..., row, row, None]

@@ -1,0 +1,163 @@
+"""Batched linear algebra on NumPy's and SciPy's BLAS and LAPACK."""
+
+from collections.abc import Callable
+from functools import partial
+from math import prod
+
+import numpy as np
+
+from convtune.backends.algebra import BAD_PIVOTS, Algebra, transposed, unrepeated
+from convtune.backends.base import Array
+from convtune.backends.cpu import elimination
+from convtune.backends.cpu.threads import run_together
+
+# A batch goes this many elements at a time, so that NumPy's temporaries stay in the cache.
+_PART = 2**17
+
+
+class CpuAlgebra(Algebra):
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+
+    @np.errstate(all="ignore")
+    def matmul(
+        self, a: Array, b: Array, result: Array, alpha: complex, beta: complex, tf32: bool
+    ) -> None:
+        if beta or result.itemsize == 2:
+            self._in_parts(partial(_accumulate, alpha, beta), result, unrepeated(a), unrepeated(b))
+            return
+        np.matmul(a, b, out=result)
+        if alpha != 1:
+            result *= alpha
+
+    @np.errstate(all="ignore")
+    def lu_factor(self, a: Array, overwrite: bool) -> tuple[Array, Array, Array]:
+        lu = a if overwrite else transposed(np.empty(a.shape, a.dtype))
+        pivots = np.empty(a.shape[:-1], np.int32)
+        elimination.factor(a, lu, pivots)
+        return lu, pivots, _zero_diagonal(lu, 0)
+
+    @np.errstate(all="ignore")
+    def lu_solve(self, lu: Array, pivots: Array, b: Array, result: Array) -> Array:
+        status = _zero_diagonal(lu, 0)
+        outside = (pivots < 0) | (pivots >= lu.shape[-1])
+        status[outside.any(-1)] = BAD_PIVOTS
+        result[...] = b
+        elimination.solve_factored(lu, np.where(outside, 0, pivots).astype(np.int32), result)
+        return _spoil(result, status)
+
+    def inv(self, a: Array, result: Array, overwrite: bool) -> Array:
+        status = np.zeros((*a.shape[:-2], 1, 1), np.int32)
+        self._in_parts(partial(_around_singular, np.linalg.inv), result, status, a)
+        return status[..., 0, 0]
+
+    def solve(self, a: Array, b: Array, result: Array, overwrite: bool) -> Array:
+        status = np.zeros((*a.shape[:-2], 1, 1), np.int32)
+        if status.size == 1 < prod(b.shape[:-2]):
+            _solve_shared(result, status, a, b)
+        else:
+            self._in_parts(partial(_around_singular, np.linalg.solve), result, status, a, b)
+        return status[..., 0, 0]
+
+    @np.errstate(all="ignore")
+    def solve_triangular(self, a: Array, x: Array, lower: bool, tolerance: float) -> Array:
+        elimination.solve_triangular(a, x, lower)
+        return _spoil(x, _zero_diagonal(transposed(a) if lower else a, tolerance))
+
+    def qr(self, a: Array, overwrite: bool) -> tuple[Array, Array]:
+        *batch, rows, columns = a.shape
+        rank = min(rows, columns)
+        q, r = np.empty((*batch, rows, rank), a.dtype), np.empty((*batch, rank, columns), a.dtype)
+        self._in_parts(_qr, q, r, a)
+        return q, r
+
+    def conjugate(self, dense: Array) -> None:
+        np.conjugate(dense, out=dense)
+
+    def mirror_lower(self, dense: Array) -> None:
+        rows, columns = np.triu_indices(dense.shape[-1], 1)
+        dense[..., rows, columns] = dense[..., columns, rows]
+
+    @np.errstate(all="ignore")
+    def _in_parts(self, work: Callable[..., None], result: Array, *others: Array) -> None:
+        """Call ``work`` on slices of the longest batch axis, shared among the threads."""
+        stacks, length = (result, *others), max(result.shape[:-2], default=1)
+        step = max(1, _PART * length // sum(stack.size for stack in stacks))
+        if step >= length:
+            return work(*stacks)
+        axis, starts = result.shape.index(length), range(0, length, step)
+
+        def run(share: range) -> None:
+            for start in share:
+                part = (*[slice(None)] * axis, slice(start, start + step))
+                work(*(stack[part] if stack.shape[axis] > 1 else stack for stack in stacks))
+
+        if len(starts) < self.threads and step == 1:  # large matrices: BLAS's threads do better
+            return run(starts)
+        threads = min(self.threads, len(starts))
+        run_together([partial(run, starts[index::threads]) for index in range(threads)])
+
+
+def _accumulate(alpha: complex, beta: complex, result: Array, a: Array, b: Array) -> None:
+    if result.itemsize == 2:
+        a, b = a.astype(np.float32), b.astype(np.float32)
+    product = a @ b
+    if alpha != 1:
+        product *= alpha
+    if beta:
+        product = product + beta * result.astype(product.dtype, copy=False)
+    result[...] = product
+
+
+def _qr(q: Array, r: Array, a: Array) -> None:
+    q[...], r[...] = np.linalg.qr(a)
+
+
+def _around_singular(
+    function: Callable[..., Array], result: Array, status: Array, a: Array, *b: Array
+) -> None:
+    """NumPy gives up a whole batch for one singular matrix, and does not say which."""
+    try:
+        result[...] = function(a, *b)
+    except np.linalg.LinAlgError:
+        singular = _refused(function, a, *b)[..., None, None]
+        status[...] = singular
+        result[...] = function(np.where(singular, np.eye(a.shape[-1], dtype=a.dtype), a), *b)
+        np.copyto(result, np.nan, where=singular)
+
+
+def _refused(function: Callable[..., Array], a: Array, *b: Array) -> Array:
+    if a.shape[-1] <= 8:
+        return np.asarray(np.linalg.slogdet(a).sign == 0)
+    # A larger determinant may be threaded differently, and so round a pivot differently.
+    refused, right = np.zeros(a.shape[:-2], bool), [x[(0,) * (x.ndim - 2)] for x in b]
+    for index in np.ndindex(refused.shape):
+        try:
+            function(a[index], *right)
+        except np.linalg.LinAlgError:
+            refused[index] = True
+    return refused
+
+
+@np.errstate(all="ignore")
+def _solve_shared(result: Array, status: Array, a: Array, b: Array) -> None:
+    """Factor one matrix once, and take all its right-hand sides as columns."""
+    size, target = a.shape[-1], np.moveaxis(result, -2, 0)
+    columns = np.moveaxis(b, -2, 0).reshape(size, -1)
+    solution = np.empty_like(columns)
+    _around_singular(
+        np.linalg.solve, solution, status.reshape(1, 1), a.reshape(size, size), columns
+    )
+    target[...] = solution.reshape(target.shape)
+
+
+def _zero_diagonal(upper: Array, tolerance: float) -> Array:
+    diagonal = np.abs(upper.diagonal(0, -2, -1))
+    bound = tolerance * np.abs(np.triu(upper)).max(-2) if tolerance else 0
+    return np.array((diagonal <= bound).any(-1), np.int32)
+
+
+def _spoil(result: Array, status: Array) -> Array:
+    if status.any():
+        np.copyto(result, np.nan, where=status[..., None, None] != 0)
+    return status

@@ -1,0 +1,139 @@
+"""cuBLAS through nvmath's binding: loading, constants, handles and errors."""
+
+import functools
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convtune.backends.cuda.cudnn.binding import INSTALL_HINT
+from convtune.backends.cuda.runtime import Runtime
+from convtune.errors import DeviceError, OutOfMemoryError
+
+LARGEST_SIZE = 2**31 - 1
+# Some routines give the batch a grid axis, which ends at 65,535. A multiple of 16 keeps alignment.
+_LARGEST_BATCH = 65520
+
+PREFIXES = {"f": "s", "d": "d", "F": "c", "D": "z"}  # of the routines, by dtype.char
+
+
+class Operation(IntEnum):
+    N = 0
+    T = 1
+
+
+class SideMode(IntEnum):
+    LEFT = 0
+    RIGHT = 1
+
+
+class FillMode(IntEnum):
+    LOWER = 0
+    UPPER = 1
+
+
+class DiagType(IntEnum):
+    NON_UNIT = 0
+
+
+class GemmAlgo(IntEnum):
+    DEFAULT = -1
+
+
+class Math(IntEnum):
+    DISALLOW_REDUCED_PRECISION_REDUCTION = 16
+
+
+class Status(IntEnum):
+    ALLOC_FAILED = 3
+
+
+class ComputeType(IntEnum):
+    COMPUTE_32F = 68
+    COMPUTE_64F = 70
+    COMPUTE_32F_FAST_TF32 = 77
+
+
+class CudaDataType(IntEnum):
+    CUDA_R_32F = 0
+    CUDA_R_64F = 1
+    CUDA_R_16F = 2
+    CUDA_C_32F = 4
+    CUDA_C_64F = 5
+    CUDA_R_16BF = 14
+
+
+def load_library() -> Any:
+    try:
+        from nvmath.bindings import cublas
+    except ImportError as error:
+        raise DeviceError(
+            f"linear algebra on a GPU needs nvmath-python ({error}); {INSTALL_HINT}"
+        ) from error
+    return cublas
+
+
+def batches(count: int) -> Iterator[tuple[int, int]]:
+    """Yield the start and the length of each call's share of a batch."""
+    for start in range(0, count, _LARGEST_BATCH):
+        yield start, min(_LARGEST_BATCH, count - start)
+
+
+@functools.lru_cache(256)
+def host_scalars(alpha: complex, beta: complex, dtype: str) -> tuple[NDArray[Any], int, int]:
+    """Return an array of both, to be kept during the call, and their addresses."""
+    with np.errstate(over="ignore"):
+        values = np.array([alpha, beta])
+        values = (values if dtype.startswith("complex") else values.real).astype(dtype)
+    return values, values.ctypes.data, values.ctypes.data + values.itemsize
+
+
+class _Handle:
+    """A cuBLAS context on the device that is current as it is made. It serves one thread."""
+
+    pointer = 0
+
+    def __init__(self, library: Any) -> None:
+        self._library, self._process = library, os.getpid()
+        self.pointer = library.create()
+        # Otherwise the partial sums of a split 16-bit product are added in 16 bits.
+        library.set_math_mode(self.pointer, Math.DISALLOW_REDUCED_PRECISION_REDUCTION)
+
+    def __del__(self, exiting: Any = sys.is_finalizing, process: Any = os.getpid) -> None:
+        # The driver may be gone when the interpreter exits, and a forked child never had it.
+        if self.pointer and not exiting() and process() == self._process:
+            self._library.destroy(self.pointer)
+
+
+class Cublas:
+    """Calls a routine with this thread's handle, on the current stream."""
+
+    def __init__(self, runtime: Runtime, index: int, library: Any) -> None:
+        self._runtime, self._index = runtime, index
+        self._library = load_library() if library is None else library
+        self._local = threading.local()
+
+    def __call__(self, routine: str, *arguments: int) -> None:
+        library, local = self._library, self._local
+        try:
+            if not hasattr(local, "handle"):
+                local.handle = self._new_handle()
+            library.set_stream(local.handle.pointer, self._runtime.stream())
+            getattr(library, routine)(local.handle.pointer, *arguments)
+        except library.cuBLASError as error:
+            kind = OutOfMemoryError if error.status == Status.ALLOC_FAILED else DeviceError
+            raise kind(f"cuBLAS could not run {routine}: {error}") from error
+
+    def _new_handle(self) -> _Handle:
+        if self._runtime.capturing():
+            raise DeviceError(
+                "cuBLAS cannot start while a CUDA graph is captured; "
+                "make the call once on this thread before the capture"
+            )
+        self._runtime.bind_context(self._index)
+        return _Handle(self._library)

@@ -1,0 +1,169 @@
+"""Matrix products: views become flags, leading dimensions and batch strides."""
+
+import functools
+from collections.abc import Sequence
+from math import prod
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from convtune.backends.base import Array
+from convtune.backends.cuda.cublas.binding import (
+    LARGEST_SIZE,
+    ComputeType,
+    Cublas,
+    CudaDataType,
+    GemmAlgo,
+    Operation,
+    batches,
+    host_scalars,
+)
+from convtune.backends.cuda.cublas.stacks import (
+    POINTER,
+    Axis,
+    Layout,
+    copied,
+    merged_axes,
+    offsets,
+    pointer_table,
+    readable,
+)
+from convtune.problem import Shape
+
+if TYPE_CHECKING:
+    from convtune.backends.cuda.backend import CudaBackend
+
+# The type in memory, and that of the sums and of alpha and beta.
+_TYPES = {
+    "float16": (CudaDataType.CUDA_R_16F, "float32"),
+    "bfloat16": (CudaDataType.CUDA_R_16BF, "float32"),
+    "float32": (CudaDataType.CUDA_R_32F, "float32"),
+    "float64": (CudaDataType.CUDA_R_64F, "float64"),
+    "complex64": (CudaDataType.CUDA_C_32F, "complex64"),
+    "complex128": (CudaDataType.CUDA_C_64F, "complex128"),
+}
+
+
+class _Plan(NamedTuple):
+    """A column-major product. Each triple is for its left factor, its right factor and result."""
+
+    swapped: bool  # it is that of the transposes, b first
+    problem: Shape  # both operations, then m, n and k
+    leading: Shape
+    axes: list[Axis]
+    data_type: CudaDataType
+    scalar_type: str
+    compute_type: ComputeType
+
+
+def matmul(
+    backend: "CudaBackend",
+    cublas: Cublas,
+    stacks: tuple[Array, Array, Array],
+    alpha: complex,
+    beta: complex,
+    tf32: bool,
+) -> None:
+    a, b, result = stacks
+    views = (a.shape, a.strides), (b.shape, b.strides), (result.shape, result.strides)
+    plan = _plan(views, a.dtype, tf32)
+    if plan is None:
+        target = result
+        if not Layout.of(result).stored()[1]:
+            target = copied(backend, result) if beta else backend.temporary(result.shape, a.dtype)
+        stacks = readable(backend, a), readable(backend, b), target
+        matmul(backend, cublas, stacks, alpha, beta, tf32)
+        if target is not result:
+            backend.copy(result, target)
+        return
+    starts = [backend.pointer(stack) for stack in ((b, a, result) if plan.swapped else stacks)]
+    _Call(cublas, plan, alpha, beta).run(backend, starts, a.dtype.itemsize)
+
+
+@functools.lru_cache(1024)
+def _plan(views: tuple[tuple[Shape, Shape], ...], dtype: np.dtype[Any], tf32: bool) -> _Plan | None:
+    """Return the plan, or None if some view must be copied first."""
+    a, b, c = (Layout(*view, dtype.itemsize) for view in views)
+    swapped = not c.leading() or c.shape[-2] == 1
+    if swapped:
+        a, b, c = b.transposed(), a.transposed(), c.transposed()
+    (a_operation, lda), (b_operation, ldb), ldc = a.stored(), b.stored(), c.leading()
+    if not (lda and ldb and ldc):
+        return None
+    (m, n), k, axes = c.shape[-2:], a.shape[-1], merged_axes(c.shape[:-2], a, b, c)
+    following = (0, n * ldb * dtype.itemsize, n * ldc * dtype.itemsize)
+    joins = axes and axes[-1].steps == following and b_operation == Operation.N
+    if joins and n * axes[-1].size <= LARGEST_SIZE:
+        # One left factor, and right factors that lie side by side: that is one wide product.
+        n *= axes.pop().size
+    data_type, scalar_type = _TYPES[dtype.name]
+    if scalar_type in ("float64", "complex128"):
+        compute_type = ComputeType.COMPUTE_64F
+    elif tf32 and dtype.itemsize > 2:
+        compute_type = ComputeType.COMPUTE_32F_FAST_TF32
+    else:
+        compute_type = ComputeType.COMPUTE_32F
+    problem = (a_operation, b_operation, m, n, k)
+    return _Plan(swapped, problem, (lda, ldb, ldc), axes, data_type, scalar_type, compute_type)
+
+
+class _Call:
+    def __init__(self, cublas: Cublas, plan: _Plan, alpha: complex, beta: complex) -> None:
+        self.cublas, self.plan = cublas, plan
+        self._kept, self.alpha, self.beta = host_scalars(alpha, beta, plan.scalar_type)
+
+    def run(self, backend: "CudaBackend", starts: list[int], itemsize: int) -> None:
+        axes = self.plan.axes
+        if not axes:
+            self._gemm("gemm_ex", starts)
+        elif len(axes) == 1 and min(axes[0].steps) >= 0:
+            self._strided(starts, axes[0], itemsize)
+        elif self._aligned(starts):
+            self._through_pointers(backend, starts)
+        else:
+            self._axis_by_axis(starts, itemsize)
+
+    def _aligned(self, starts: list[int]) -> bool:
+        """cuBLAS cannot see the pointers in an array, and assumes this much of them."""
+        k = self.plan.problem[-1]
+        alignment = 16 if k % 8 == 0 else 4 if k % 2 == 0 else 1
+        steps = (step for axis in self.plan.axes for step in axis.steps)
+        return not any(value % alignment for value in (*starts, *steps))
+
+    def _strided(self, starts: list[int], axis: Axis, itemsize: int) -> None:
+        strides = [(step // itemsize,) for step in axis.steps]
+        for first, count in batches(axis.size):
+            pointers = [at + first * step for at, step in zip(starts, axis.steps, strict=True)]
+            self._gemm("gemm_strided_batched_ex", pointers, strides, (count,))
+
+    def _through_pointers(self, backend: "CudaBackend", starts: list[int]) -> None:
+        axes = self.plan.axes
+        tables = [pointer_table(backend, at, axes, stack) for stack, at in enumerate(starts)]
+        for first, count in batches(prod(axis.size for axis in axes)):
+            pointers = [backend.pointer(table) + first * POINTER.itemsize for table in tables]
+            self._gemm("gemm_batched_ex", pointers, count=(count,))
+
+    def _axis_by_axis(self, starts: list[int], itemsize: int) -> None:
+        """Make the longest axis that runs forward the batch, and loop over the others."""
+        others = [*self.plan.axes, Axis(1, (0, 0, 0))]
+        longest = max(axis for axis in others if min(axis.steps) >= 0)
+        others.remove(longest)
+        for found in zip(*(offsets(others, stack) for stack in range(3)), strict=True):
+            self._strided(
+                [sum(pair) for pair in zip(starts, found, strict=True)], longest, itemsize
+            )
+
+    def _gemm(
+        self,
+        routine: str,
+        pointers: list[int],
+        strides: Sequence[Shape] = ((), (), ()),
+        count: Shape = (),
+    ) -> None:
+        plan = self.plan
+        a, b, c = (
+            (pointer, plan.data_type, leading, *stride)
+            for pointer, leading, stride in zip(pointers, plan.leading, strides, strict=True)
+        )
+        options = (*count, plan.compute_type, GemmAlgo.DEFAULT)
+        self.cublas(routine, *plan.problem, self.alpha, *a, *b, self.beta, *c, *options)

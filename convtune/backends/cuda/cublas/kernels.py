@@ -1,0 +1,160 @@
+"""The CUDA C around cuBLAS. ``count`` is the number of items, each of which has one thread."""
+
+import functools
+
+from convtune.backends.cuda.kernels import EACH
+
+_REAL = """
+typedef Real Number;
+__device__ inline Number number(Real v) { return v; }
+__device__ inline Number conjugated(Number v) { return v; }
+__device__ inline Real magnitude(Number v) { return fabs(v); }
+__device__ inline Number not_a_number() { return sqrt((Real)-1); }
+"""
+
+_COMPLEX = """
+struct Number { Real re, im; };
+__device__ inline Number number(Real v) { return {v, 0}; }
+__device__ inline Number conjugated(Number v) { return {v.re, -v.im}; }
+__device__ inline Real magnitude(Number v) { return hypot(v.re, v.im); }
+__device__ inline Number not_a_number() { return {sqrt((Real)-1), sqrt((Real)-1)}; }
+__device__ inline Number operator+(Number a, Number b) { return {a.re + b.re, a.im + b.im}; }
+__device__ inline Number operator-(Number a, Number b) { return {a.re - b.re, a.im - b.im}; }
+__device__ inline Number operator*(Number a, Number b) {
+  return {a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re};
+}
+"""
+
+_TYPES = {
+    "f": "typedef float Real;" + _REAL,
+    "d": "typedef double Real;" + _REAL,
+    "F": "typedef float Real;" + _COMPLEX,
+    "D": "typedef double Real;" + _COMPLEX,
+}
+
+POINTER_AXES = 4
+
+# These take no matrices, so one copy of them serves every dtype.
+INDEXING = (
+    EACH
+    + """
+// An item is a matrix. Steps are in bytes.
+extern "C" __global__ void pointers(
+    char** table, char* first, long long size1, long long size2, long long size3,
+    long long step0, long long step1, long long step2, long long step3, long long count) {
+  EACH(i, count) {
+    long long i2 = i / size3, i1 = i2 / size2, i0 = i1 / size1;
+    table[i] = first + i0 * step0 + i1 % size1 * step1 + i2 % size2 * step2 + i % size3 * step3;
+  }
+}
+
+extern "C" __global__ void pivots_from_zero(int* pivots, long long count) {
+  EACH(i, count) pivots[i] -= 1;
+}
+
+// A pivot outside the matrix would be an illegal access: it swaps nothing, and is reported.
+extern "C" __global__ void pivots_from_one(
+    int* pivots, int* status, const void* given, long long itemsize, long long size,
+    long long count) {
+  EACH(i, count) {
+    long long row = itemsize == 8 ? ((const long long*)given)[i] : ((const int*)given)[i];
+    if (row < 0 || row >= size) {
+      status[i / size] = -1;
+      row = i % size;
+    }
+    pivots[i] = (int)row + 1;
+  }
+}
+"""
+)
+
+_MATRICES = """
+// An item is a column of an upper triangle. Steps are in elements.
+extern "C" __global__ void flag_singular(
+    int* status, Number* const* matrices, long long size, long long row_step,
+    long long column_step, Real tolerance, long long count) {
+  EACH(i, count) {
+    long long j = i % size;
+    const Number* column = matrices[i / size] + j * column_step;
+    Real bound = 0;
+    for (long long row = 0; tolerance > 0 && row <= j; row++)
+      bound = fmax(bound, tolerance * magnitude(column[row * row_step]));
+    if (magnitude(column[j * row_step]) <= bound) status[i / size] = 1;
+  }
+}
+
+// An item is a column of a column-major matrix.
+extern "C" __global__ void spoil(
+    Number* const* matrices, const int* status, long long rows, long long columns,
+    long long leading, long long count) {
+  EACH(i, count) {
+    if (!status[i / columns]) continue;
+    Number* column = matrices[i / columns] + i % columns * leading;
+    for (long long row = 0; row < rows; row++) column[row] = not_a_number();
+  }
+}
+
+// An item is a column of Q. Column j is H(0) ... H(j) e(j), with H(p) = I - tau(p) v(p) v(p)^H;
+// v(p) is 1 at row p, and below that it is in the column-major factors. Q is row-major, so that
+// neighbouring threads touch neighbouring memory.
+extern "C" __global__ void form_q(
+    Number* q, const Number* factors, const Number* taus, long long rows, long long columns,
+    long long rank, long long count) {
+  EACH(i, count) {
+    long long matrix = i / rank, j = i % rank;
+    Number* column = q + matrix * rows * rank + j;
+    for (long long row = 0; row < rows; row++) column[row * rank] = number(row == j);
+    for (long long p = j; p >= 0; p--) {
+      const Number* v = factors + (matrix * columns + p) * rows;
+      Number dot = column[p * rank];
+      for (long long row = p + 1; row < rows; row++)
+        dot = dot + conjugated(v[row]) * column[row * rank];
+      dot = taus[matrix * rank + p] * dot;
+      column[p * rank] = column[p * rank] - dot;
+      for (long long row = p + 1; row < rows; row++)
+        column[row * rank] = column[row * rank] - v[row] * dot;
+    }
+  }
+}
+
+// From here on an item is an element of a dense stack.
+extern "C" __global__ void form_r(
+    Number* r, const Number* factors, long long rows, long long columns, long long rank,
+    long long count) {
+  EACH(i, count) {
+    long long j = i % columns, row = i / columns % rank, matrix = i / columns / rank;
+    r[i] = row <= j ? factors[(matrix * columns + j) * rows + row] : number(0);
+  }
+}
+
+extern "C" __global__ void identity(Number* dense, long long size, long long count) {
+  EACH(i, count) dense[i] = number(i % size == i / size % size);
+}
+
+extern "C" __global__ void transpose(Number* dense, long long size, long long count) {
+  EACH(i, count) {
+    long long above = i % size - i / size % size;
+    if (above <= 0) continue;
+    Number kept = dense[i];
+    dense[i] = dense[i + above * (size - 1)];
+    dense[i + above * (size - 1)] = kept;
+  }
+}
+
+extern "C" __global__ void mirror_lower(Number* dense, long long size, long long count) {
+  EACH(i, count) {
+    long long above = i % size - i / size % size;
+    if (above > 0) dense[i] = dense[i + above * (size - 1)];
+  }
+}
+
+extern "C" __global__ void conjugate(Number* dense, long long count) {
+  EACH(i, count) dense[i] = conjugated(dense[i]);
+}
+"""
+
+
+@functools.cache
+def for_matrices(char: str) -> str:
+    """Return the kernels of the dtype with that ``dtype.char``."""
+    return _TYPES[char] + EACH + _MATRICES
