@@ -1,6 +1,6 @@
 """cuDNN and CPU convolutions that are tuned once and remembered."""
 
-from convtune import cache
+from convtune import cache, linalg
 from convtune.backends import devices
 from convtune.config import configure, settings
 from convtune.conv import (
@@ -25,6 +25,7 @@ from convtune.errors import (
     TuningWarning,
 )
 from convtune.gradients import vjp
+from convtune.linalg.products import matmul
 from convtune.plan import Plan, plan_backward_data, plan_backward_filter, plan_forward
 from convtune.tuning.choice import Measurement, choose
 from convtune.warming import warm
@@ -56,6 +57,8 @@ __all__ = [
     "conv_forward",
     "conv_transpose",
     "devices",
+    "linalg",
+    "matmul",
     "plan_backward_data",
     "plan_backward_filter",
     "plan_forward",

@@ -7,6 +7,9 @@ from typing import Any
 from convtune.conv import conv_forward, conv_transpose
 from convtune.conv_gradients import forward_rule, transpose_rule
 from convtune.errors import ArgumentError, ArgumentTypeError
+from convtune.linalg.gradients import inv_rule, matmul_rule, qr_rule, solve_rule
+from convtune.linalg.products import matmul
+from convtune.linalg.solvers import inv, qr, solve
 
 Gradients = dict[str, Any]
 Pullback = Callable[[Any], Gradients]
@@ -16,6 +19,10 @@ Rule = Callable[[dict[str, Any], tuple[str, ...]], tuple[Any, Pullback]]
 _RULES: dict[Callable[..., Any], tuple[Rule, tuple[str, ...]]] = {
     conv_forward: (forward_rule, ("x", "w", "bias", "z")),
     conv_transpose: (transpose_rule, ("x", "w", "bias")),
+    matmul: (matmul_rule, ("a", "b")),
+    inv: (inv_rule, ("a",)),
+    solve: (solve_rule, ("a", "b")),
+    qr: (qr_rule, ("a",)),
 }
 
 
@@ -38,6 +45,8 @@ def vjp(
     bound.apply_defaults()
     if bound.arguments.get("out") is not None:
         raise ArgumentError("vjp takes no out: it could overwrite what the pullback needs")
+    if bound.arguments.get("overwrite_a"):
+        raise ArgumentError("vjp takes no overwrite_a: the pullback may need a")
     present = tuple(name for name in arrays if bound.arguments[name] is not None)
     return rule(bound.arguments, _wanted(wrt, present))
 

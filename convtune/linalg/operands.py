@@ -1,0 +1,109 @@
+"""Checking operands, and giving them the form that back ends take."""
+
+from typing import Any
+
+import numpy as np
+
+from convtune.arrays import Description, Spec, describe, is_dense, overlaps_itself
+from convtune.backends.base import Array, Backend
+from convtune.errors import ArgumentError, ArgumentTypeError, OutOfMemoryError
+from convtune.problem import Shape
+
+FACTORED = ("float32", "float64", "complex64", "complex128")
+MULTIPLIED = ("float16", "bfloat16", *FACTORED)
+
+
+class running:
+    """Makes a device current, and names the work for which it has no room."""
+
+    def __init__(self, backend: Backend, work: str) -> None:
+        self._backend, self._work, self._active = backend, work, backend.active()
+
+    def __enter__(self) -> None:
+        self._active.__enter__()
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        self._active.__exit__(kind, error, traceback)
+        if isinstance(error, MemoryError) and not isinstance(error, OutOfMemoryError):
+            message = f"{self._backend.name} has no room for {self._work}: {error}"
+            raise OutOfMemoryError(message) from error
+
+
+def spec_of(array: Array, name: str) -> Spec:
+    return Spec(*describe(array, name))
+
+
+def flag(value: Any, name: str) -> bool:
+    if value is True or value is False:
+        return value
+    if not isinstance(value, int | np.bool_ | np.integer) or value not in (0, 1):
+        raise ArgumentTypeError(f"{name} is {value!r}; expected True or False")
+    return bool(value)
+
+
+def check_dtype(spec: Spec, name: str, supported: tuple[str, ...]) -> None:
+    if spec.dtype.name not in supported:
+        raise ArgumentTypeError(
+            f"{name} is {spec.dtype}; expected one of {', '.join(supported)} (convert with astype)"
+        )
+    if not spec.dtype.isnative:
+        raise ArgumentTypeError(
+            f"{name} is {spec.dtype.str}, in the other byte order; "
+            f"convert with astype({spec.dtype.name!r})"
+        )
+
+
+def check_device(spec: Spec, name: str, first: Spec, first_name: str) -> None:
+    if spec.backend is not first.backend:
+        raise ArgumentError(
+            f"{name} is on {spec.backend.name}, but {first_name} is on {first.backend.name}; "
+            "move one of them"
+        )
+
+
+def check_alike(spec: Spec, name: str, first: Spec, first_name: str = "a") -> None:
+    check_device(spec, name, first, first_name)
+    if spec.dtype != first.dtype:
+        raise ArgumentTypeError(
+            f"{name} is {spec.dtype}, but {first_name} is {first.dtype}; expected one dtype"
+        )
+
+
+def check_fits(given: Description, name: str, shape: Shape, first: Spec, first_name: str) -> None:
+    spec = Spec(*given)
+    check_alike(spec, name, first, first_name)
+    if spec.shape != shape:
+        raise ArgumentError(f"{name} has shape {spec.shape}; expected {shape}")
+
+
+def check_out(out: Description, shape: Shape, first: Spec, first_name: str = "a") -> None:
+    check_fits(out, "out", shape, first, first_name)
+    if overlaps_itself(shape, out[1], first.dtype.itemsize):
+        raise ArgumentError("out overlaps itself, as a broadcast view does; expected its own cells")
+
+
+def broadcast_batch(a: Shape, b: Shape, first_name: str = "a") -> Shape:
+    """Return the batch of two stacks of matrices."""
+    if a[:-2] == b[:-2]:
+        return a[:-2]
+    try:
+        return np.broadcast_shapes(a[:-2], b[:-2])
+    except ValueError:
+        raise ArgumentError(
+            f"{first_name} has batch axes {a[:-2]} and b has {b[:-2]}; expected axes that broadcast"
+        ) from None
+
+
+def with_rank(array: Array, rank: int) -> Array:
+    return array if array.ndim == rank else array[(None,) * (rank - array.ndim)]
+
+
+def contiguous(array: Array) -> bool:
+    return is_dense(array.shape, array.strides, array.dtype.itemsize)
+
+
+def zeros(backend: Backend, shape: Shape, dtype: np.dtype[Any]) -> Array:
+    array = backend.empty(shape, dtype)
+    if array.size:
+        backend.fill_bytes(array, 0)
+    return array

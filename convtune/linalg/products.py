@@ -1,0 +1,147 @@
+"""Batched matrix products."""
+
+import cmath
+import functools
+from numbers import Complex, Real
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from convtune import config
+from convtune.arguments import check_destination, scalar
+from convtune.arrays import Description, Spec, describe
+from convtune.backends.algebra import transposed
+from convtune.backends.base import Array, Backend
+from convtune.errors import ArgumentError
+from convtune.linalg.operands import (
+    MULTIPLIED,
+    broadcast_batch,
+    check_alike,
+    check_dtype,
+    check_out,
+    flag,
+    running,
+    with_rank,
+    zeros,
+)
+from convtune.problem import Shape
+
+
+class _Product(NamedTuple):
+    backend: Backend
+    dtype: np.dtype[Any]
+    shape: Shape
+
+
+def matmul(
+    a: Array,
+    b: Array,
+    *,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    alpha: complex = 1.0,
+    beta: complex = 0.0,
+    out: Array | None = None,
+) -> Array:
+    """Return ``alpha * a @ b + beta * out``, by the rules of ``numpy.matmul``.
+
+    A transpose swaps the last two axes. It does not conjugate, and leaves a vector as it is.
+    """
+    transpose_a, transpose_b = flag(transpose_a, "transpose_a"), flag(transpose_b, "transpose_b")
+    given = None if out is None else describe(out, "out")
+    backend, dtype, shape = _resolve(
+        describe(a, "a"), describe(b, "b"), given, transpose_a, transpose_b
+    )
+    alpha, beta = _scale(alpha, "alpha", dtype), _scale(beta, "beta", dtype)
+    if out is not None:
+        check_destination(out, None, 0)
+    elif beta:
+        raise ArgumentError(f"beta is {beta}, but there is no out for it to scale")
+    with running(backend, "matmul"):
+        result = backend.empty(shape, dtype) if out is None else out
+        left, right, target = as_stacks(a, b, result, transpose_a, transpose_b)
+        if out is not None and (backend.overlap(out, a) or backend.overlap(out, b)):
+            apart = backend.temporary(target.shape, dtype)
+            if beta:
+                backend.copy(apart, target)
+            multiply(backend, left, right, apart, alpha, beta, tf32_allowed(backend))
+            backend.copy(target, apart)
+        else:
+            multiply(backend, left, right, target, alpha, beta, tf32_allowed(backend))
+    return result
+
+
+def tf32_allowed(backend: Backend) -> bool:
+    return backend.has_tf32 and bool(config.current().allow_tf32)
+
+
+def as_stacks(
+    a: Array, b: Array, result: Array, transpose_a: bool, transpose_b: bool
+) -> tuple[Array, Array, Array]:
+    """Return views of one rank, in which a vector is a matrix and the transposes are done."""
+    if b.ndim == 1:
+        b, result = b[:, None], result[..., None]
+    elif transpose_b:
+        b = transposed(b)
+    if a.ndim == 1:
+        a, result = a[None], result[..., None, :]
+    elif transpose_a:
+        a = transposed(a)
+    return with_rank(a, result.ndim), with_rank(b, result.ndim), result
+
+
+def multiply(
+    backend: Backend,
+    a: Array,
+    b: Array,
+    result: Array,
+    alpha: complex = 1.0,
+    beta: complex = 0.0,
+    tf32: bool = False,
+) -> None:
+    """Write the product of two stacks of one rank, which may be empty."""
+    if not result.size:
+        return
+    if not a.shape[-1] or not alpha:
+        # The sums are zero, and beta still applies. As in BLAS, neither operand is read.
+        a = zeros(backend, (*[1] * (a.ndim - 2), a.shape[-2], 1), a.dtype)
+        b = zeros(backend, (*[1] * (b.ndim - 1), b.shape[-1]), b.dtype)
+    backend.algebra.matmul(a, b, result, alpha, beta, tf32)
+
+
+def _scale(value: Any, name: str, dtype: np.dtype[Any]) -> complex:
+    if dtype.kind != "c" or isinstance(value, Real) or not isinstance(value, Complex):
+        return scalar(value, name)
+    if not cmath.isfinite(value):
+        raise ArgumentError(f"{name} is {value}; expected a finite number")
+    return complex(value)
+
+
+@functools.lru_cache(1024)
+def _resolve(
+    first: Description,
+    second: Description,
+    out: Description | None,
+    transpose_a: bool,
+    transpose_b: bool,
+) -> _Product:
+    a, b = Spec(*first), Spec(*second)
+    check_dtype(a, "a", MULTIPLIED)
+    check_alike(b, "b", a)
+    left, right = _matrix(a, "a", transpose_a), _matrix(b, "b", transpose_b)
+    if left[-1] != right[0]:
+        raise ArgumentError(
+            f"a has shape {a.shape}{', transposed,' * transpose_a} and b has shape {b.shape}"
+            f"{', transposed' * transpose_b}; expected as many columns in a ({left[-1]}) "
+            f"as rows in b ({right[0]})"
+        )
+    shape = (*broadcast_batch(a.shape, b.shape), *left[:-1], *right[1:])
+    if out is not None:
+        check_out(out, shape, a)
+    return _Product(a.backend, a.dtype, shape)
+
+
+def _matrix(spec: Spec, name: str, transpose: bool) -> Shape:
+    if not spec.shape:
+        raise ArgumentError(f"{name} has no axes; expected a vector, a matrix or a stack of them")
+    return spec.shape[-2:][::-1] if transpose else spec.shape[-2:]

@@ -1,0 +1,46 @@
+"""Turning a back end's status of each matrix into an error."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from convtune.backends.algebra import BAD_PIVOTS
+from convtune.backends.base import Array, Backend
+from convtune.errors import ArgumentError, ConvtuneError
+
+_SHOWN = 8
+
+
+class LinAlgError(ConvtuneError, np.linalg.LinAlgError):
+    """Some matrices are singular. ``indices`` has their flat positions in their own batch."""
+
+    def __init__(self, message: str, indices: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.indices = list(indices)
+
+
+def require_waiting(backend: Backend, remedy: str = "pass check=False") -> None:
+    """Refuse before any work is recorded: waiting for a status would ruin a graph's capture."""
+    if backend.capturing():
+        raise ArgumentError(
+            f"singular matrices cannot be reported while a CUDA graph is captured; {remedy}"
+        )
+
+
+def report(backend: Backend, status: Array, fault: str = "a is singular") -> None:
+    """Wait for a status, and raise if any matrix failed."""
+    codes = backend.download(status).reshape(-1)
+    if not codes.any():
+        return
+    if bad := np.flatnonzero(codes == BAD_PIVOTS).tolist():
+        raise ArgumentError(
+            f"piv names rows that lu lacks, {_positions(bad, codes.size)}; "
+            "expected the 0-based pivots of lu_factor"
+        )
+    indices = np.flatnonzero(codes).tolist()
+    raise LinAlgError(f"{fault} {_positions(indices, codes.size)}", indices)
+
+
+def _positions(indices: list[int], count: int) -> str:
+    listing = ", ".join(map(str, indices[:_SHOWN])) + (", ..." if len(indices) > _SHOWN else "")
+    return f"at flat batch position{'s' * (len(indices) > 1)} {listing} ({len(indices)} of {count})"
