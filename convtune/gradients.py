@@ -7,6 +7,7 @@ from typing import Any
 from convtune.conv import conv_forward, conv_transpose
 from convtune.conv_gradients import forward_rule, transpose_rule
 from convtune.errors import ArgumentError, ArgumentTypeError
+from convtune.foreign import takes_foreign_arrays
 from convtune.linalg.gradients import inv_rule, matmul_rule, qr_rule, solve_rule
 from convtune.linalg.products import matmul
 from convtune.linalg.solvers import inv, qr, solve
@@ -26,6 +27,7 @@ _RULES: dict[Callable[..., Any], tuple[Rule, tuple[str, ...]]] = {
 }
 
 
+@takes_foreign_arrays
 def vjp(
     function: Callable[..., Any], /, *args: Any, wrt: Iterable[str] | None = None, **kwargs: Any
 ) -> tuple[Any, Pullback]:

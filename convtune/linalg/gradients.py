@@ -66,10 +66,10 @@ def solve_rule(given: dict[str, Any], wanted: tuple[str, ...]) -> tuple[Array, P
     def pullback(dy: Array) -> Gradients:
         dy = _checked(dy, "dy", y.shape, spec)
         x, dx = (y[..., None], dy[..., None]) if b.ndim == 1 else (y, dy)
-        # The forward call has reported what is singular, if it was asked to.
-        db = solve(transposed(a), dx, check=False)
         gradients = {}
         with running(backend, "the gradient of solve"):
+            # The forward call has reported what is singular, if it was asked to.
+            db = solve(transposed(a), dx, out=backend.temporary(x.shape, x.dtype), check=False)
             if "a" in wanted:
                 batch = with_rank(a, x.ndim).shape[:-2]
                 da = _summed_product(backend, db, transposed(x), batch, -1.0)

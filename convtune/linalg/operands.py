@@ -103,7 +103,7 @@ def contiguous(array: Array) -> bool:
 
 
 def zeros(backend: Backend, shape: Shape, dtype: np.dtype[Any]) -> Array:
-    array = backend.empty(shape, dtype)
+    array = backend.temporary(shape, dtype)
     if array.size:
         backend.fill_bytes(array, 0)
     return array

@@ -13,6 +13,7 @@ from convtune.arrays import Description, Spec, describe
 from convtune.backends.algebra import transposed
 from convtune.backends.base import Array, Backend
 from convtune.errors import ArgumentError
+from convtune.foreign import takes_foreign_arrays
 from convtune.linalg.operands import (
     MULTIPLIED,
     broadcast_batch,
@@ -33,6 +34,7 @@ class _Product(NamedTuple):
     shape: Shape
 
 
+@takes_foreign_arrays
 def matmul(
     a: Array,
     b: Array,

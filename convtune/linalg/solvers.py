@@ -14,6 +14,7 @@ from convtune.arrays import Spec, describe, overlaps_itself
 from convtune.backends.algebra import transposed
 from convtune.backends.base import Array, Backend
 from convtune.errors import ArgumentError, ArgumentTypeError
+from convtune.foreign import takes_foreign_arrays
 from convtune.linalg.operands import (
     FACTORED,
     broadcast_batch,
@@ -33,6 +34,7 @@ from convtune.linalg.status import report, require_waiting
 from convtune.problem import Shape
 
 
+@takes_foreign_arrays
 def lu_factor(a: Array, *, overwrite_a: bool = False, check: bool = True) -> tuple[Array, Array]:
     """Return ``(lu, piv)`` as ``scipy.linalg.lu_factor`` does, for each matrix."""
     spec = _matrices(a, square=True)
@@ -48,6 +50,7 @@ def lu_factor(a: Array, *, overwrite_a: bool = False, check: bool = True) -> tup
     return lu, pivots
 
 
+@takes_foreign_arrays
 def lu_solve(
     lu_and_piv: tuple[Array, Array], b: Array, *, out: Array | None = None, check: bool = True
 ) -> Array:
@@ -61,6 +64,7 @@ def lu_solve(
     return system.run(work, pivots)
 
 
+@takes_foreign_arrays
 def inv(
     a: Array, *, overwrite_a: bool = False, out: Array | None = None, check: bool = True
 ) -> Array:
@@ -70,6 +74,7 @@ def inv(
     return system.run(lambda a, _, x: system.backend.algebra.inv(a, x, overwrite))
 
 
+@takes_foreign_arrays
 def solve(
     a: Array, b: Array, *, overwrite_a: bool = False, out: Array | None = None, check: bool = True
 ) -> Array:
@@ -79,6 +84,7 @@ def solve(
     return system.run(lambda a, b, x: system.backend.algebra.solve(a, b, x, overwrite))
 
 
+@takes_foreign_arrays
 def solve_triangular(
     a: Array, b: Array, lower: bool = False, *, out: Array | None = None, check: bool = True
 ) -> Array:
@@ -92,6 +98,7 @@ def solve_triangular(
     return system.run(work)
 
 
+@takes_foreign_arrays
 def qr(a: Array, *, overwrite_a: bool = False) -> tuple[Array, Array]:
     """Return the reduced factors ``(q, r)``, with LAPACK's signs. Any rank will do."""
     backend, overwrite = _matrices(a, square=False).backend, _expendable(a, overwrite_a)
@@ -104,6 +111,7 @@ def qr(a: Array, *, overwrite_a: bool = False) -> tuple[Array, Array]:
         return q, backend.empty((*batch, rank, columns), a.dtype)
 
 
+@takes_foreign_arrays
 def lstsq(
     a: Array, b: Array, *, overwrite_a: bool = False, out: Array | None = None, check: bool = True
 ) -> Array:
