@@ -106,6 +106,13 @@ class Problem(NamedTuple):
         """Everything but the pass, as readable text. Caches store it, so it must not change."""
         return " ".join(f"{name}={value}" for name, value in self.fields.items())
 
+    @property
+    def brief(self) -> str:
+        """The key without the fields that have their usual value."""
+        ones, zeros = (1,) * len(self.stride), ((0, 0),) * len(self.stride)
+        usual = Problem("", (), (), "float32", NCHW, zeros, ones, ones).fields
+        return " ".join(f"{name}={v}" for name, v in self.fields.items() if v != usual[name])
+
     def __str__(self) -> str:
         return f"{self.pass_} {self.key}"
 

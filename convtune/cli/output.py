@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from convtune.problem import NCHW, Problem
+from convtune.problem import Problem
 
 _WIDTH_OF_A_FILE = 240
 
@@ -50,15 +50,8 @@ def print_table(headers: list[str], rows: Iterable[list[str]], figures: int) -> 
     console().print(table)
 
 
-def brief(problem: Problem) -> str:
-    """Return a problem's fields without those that have their usual value."""
-    rank = len(problem.stride)
-    usual = Problem("", (), (), "float32", NCHW, ((0, 0),) * rank, (1,) * rank, (1,) * rank).fields
-    return " ".join(f"{k}={v}" for k, v in problem.fields.items() if v != usual[k])
-
-
 def variant(problem: Problem) -> str:
     """Return the batch, and whatever else tells a layer's problems apart."""
-    fields = dict(field.split("=") for field in brief(problem).split())
+    fields = dict(field.split("=") for field in problem.brief.split())
     others = [fields[name] for name in ("dtype", "order", "epilogue") if name in fields]
     return " ".join([str(problem.x[0]), *others, *["tf32"] * problem.tf32])

@@ -8,7 +8,7 @@ from convtune import config
 from convtune.backends.base import NONDETERMINISTIC
 from convtune.cli import options
 from convtune.cli.command import FELL_SHORT, Json
-from convtune.cli.output import brief, complain, print_json, print_table, say
+from convtune.cli.output import complain, print_json, print_table, say
 from convtune.units import format_size
 from convtune.workloads.expansion import on_device
 
@@ -55,7 +55,7 @@ def plan(
         results.append(
             {"problem": job.problem.key, "pass": job.problem.pass_, "candidates": candidates}
         )
-        title = f"{job.name}: {job.problem.pass_} {brief(job.problem)}"
+        title = f"{job.name}: {job.problem.pass_} {job.problem.brief}"
         if not candidates:
             complain("error", f"cuDNN has no candidate on {gpu} for {title}")
         elif not as_json:

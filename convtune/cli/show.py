@@ -1,62 +1,93 @@
-"""``convtune show``."""
+"""``convtune show`` and ``convtune report``."""
 
-from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
 
 from convtune import config
-from convtune.cache import codec
-from convtune.cache.entry import Entry, Search
 from convtune.cache.store import open_store
+from convtune.cli import options
 from convtune.cli.command import Json
-from convtune.cli.output import brief, print_json, print_table, say
+from convtune.cli.explain import explain
+from convtune.cli.filters import DeviceFilter, PassFilter, described, filtered
+from convtune.cli.output import print_json, print_table, say
 from convtune.errors import ArgumentError
-from convtune.problem import Problem, parse_problem
-from convtune.tuning.choice import Measurement, automatic_limit, choose
-from convtune.tuning.selection import UNLIMITED, eligible
+from convtune.findings import Finding, findings, of_layers
+from convtune.report import page
 from convtune.units import format_size, format_time
 
+Text = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[TEXT...]", help="Only entries with these words.", show_default=False),
+]
+Page = Annotated[
+    Path,
+    typer.Option(
+        "--output", "-o", metavar="FILE.html", help="The page to write.", show_default=False
+    ),
+]
 
-def show(as_json: Json = False) -> None:
+
+def show(
+    text: Text = None, passes: PassFilter = None, device: DeviceFilter = None, as_json: Json = False
+) -> None:
     """List the cache's searches, each with the algorithm that the settings choose from it."""
-    store = open_store(config.current().cache_dir)
-    entries = list(store.entries())
+    settings = config.current()
+    found = filtered(findings(settings, every_search=True), " ".join(text or []), passes, device)
     if as_json:
-        print_json(
-            [
-                line | {"algorithm": getattr(_chosen(entry, search), "algorithm", None)}
-                for entry in entries
-                for search, line in zip(entry.searches, codec.lines(entry), strict=True)
-            ]
+        return print_json([finding.as_json() for finding in found])
+    for environment in dict.fromkeys(finding.environment for finding in found):
+        say(environment)
+        rows = (_row(finding) for finding in found if finding.environment == environment)
+        print_table(
+            ["layer", "pass", "problem", "effort", "algorithm", "time", "workspace"], rows, 2
         )
-        return
-    for environment in dict.fromkeys(entry.environment for entry in entries):
-        say(", ".join(f"{name} {value}" for name, value in environment))
-        own = (entry for entry in entries if entry.environment == environment)
-        rows = (_row(entry, search) for entry in own for search in entry.searches)
-        print_table(["pass", "problem", "effort", "algorithm", "time", "workspace"], rows, 2)
-    say(f"{len(entries)} entries in the cache ({store.place})")
+    count = len({finding.entry.key for finding in found})
+    say(f"{count} entries in the cache ({open_store(settings.cache_dir).place})")
 
 
-def _problem(entry: Entry) -> Problem | None:
-    with suppress(ArgumentError):
-        return parse_problem(entry.pass_, entry.problem)
-    return None
-
-
-def _chosen(entry: Entry, search: Search) -> Measurement | None:
-    settings, problem = config.current(), _problem(entry)
-    limit = settings.workspace_limit
-    if limit is None:
-        limit = UNLIMITED if problem is None else automatic_limit(problem)
-    table, _ = eligible(search, entry.rejected, settings, limit)
-    return choose(table, settings.tolerance) if table else None
-
-
-def _row(entry: Entry, search: Search) -> list[str]:
-    problem, chosen = _problem(entry), _chosen(entry, search)
-    start = [entry.pass_, entry.problem if problem is None else brief(problem), search.effort]
+def _row(finding: Finding) -> list[str]:
+    start, chosen = (
+        [finding.name, finding.entry.pass_, described(finding), finding.search.effort],
+        finding.chosen,
+    )
     if chosen is None:
         return [*start, "none that the settings allow", "", ""]
     return [*start, chosen.algorithm, format_time(chosen.time), format_size(chosen.workspace)]
 
 
-COMMANDS = (show,)
+def report(
+    output: Page,
+    workloads: options.OptionalWorkloads = None,
+    passes: PassFilter = None,
+    device: DeviceFilter = None,
+    batch: options.Batch = None,
+    dtype: options.Dtype = None,
+    layout: options.Layout = None,
+    dim: options.Dim = None,
+    as_json: Json = False,
+) -> None:
+    """Write one HTML page of plots and totals, for some workloads or for the whole cache."""
+    settings = config.current()
+    found = filtered(findings(settings), "", passes, device)
+    if workloads:
+        workload = options.load_workload(
+            workloads, dim, batch=batch, dtype=dtype, layout=layout, passes=passes
+        )
+        found = of_layers(found, {job.problem: job.name for job in workload})
+    elif batch or dtype or layout or dim:
+        raise ArgumentError("--batch, --dtype, --layout and --dim need a workload to apply to")
+    found = [finding for finding in found if finding.problem and finding.allowed]
+    if output.suffix.lower() not in (".html", ".htm"):
+        raise ArgumentError(f"--output is {str(output)!r}; expected a name that ends in .html")
+    try:
+        output.write_text(page(found, settings.tolerance), "utf-8", errors="backslashreplace")
+    except OSError as error:
+        raise ArgumentError(f"{output} cannot be written: {error.strerror}") from None
+    if as_json:
+        return print_json({"file": str(output), "problems": len(found)})
+    say(f"wrote {output}, with {len(found)} problems")
+
+
+COMMANDS = (show, explain, report)

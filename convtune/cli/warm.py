@@ -10,7 +10,7 @@ from convtune.cache.store import open_store
 from convtune.cli import options
 from convtune.cli.choices import print_choices
 from convtune.cli.command import FELL_SHORT, Json
-from convtune.cli.output import brief, complain, console, harmless, print_json, say
+from convtune.cli.output import complain, console, harmless, print_json, say
 from convtune.warming.attempt import FAILED, MISSING, STATES
 from convtune.warming.run import Options, Outcome, Run
 from convtune.warming.scheduling import parse_time_limit
@@ -80,7 +80,7 @@ def check(
         outcomes = list(run.outcomes())
     for name, problem, _, result in outcomes:
         if result.state == MISSING and problem is not None:
-            say(f"missing: {name and name + ': '}{problem.pass_} {brief(problem)}", errors=as_json)
+            say(f"missing: {name and name + ': '}{problem.pass_} {problem.brief}", errors=as_json)
     counts = _report(run, outcomes, as_json)
     if counts[MISSING] or counts[FAILED]:
         raise typer.Exit(FELL_SHORT)

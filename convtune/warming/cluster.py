@@ -12,6 +12,7 @@ from convtune.warming.worker import Reply, Request, Server, Worker, WorkerError
 
 START_SECONDS = 120
 LOCAL = "local"
+_QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
 # Ray reads these as it is imported. The second makes it listen on loopback alone.
 _PRIVATE_CLUSTER = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
@@ -84,17 +85,29 @@ def _connected(address: str) -> Iterator[Any]:
         if ray.is_initialized():
             yield ray
             return
-        local = (
-            {"include_dashboard": False, "object_store_memory": 2**27} if address == LOCAL else {}
-        )
         try:
-            ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **local)
+            if address == LOCAL:
+                _start_local(ray)
+            else:
+                ray.init(address, **_QUIET)
         except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
             raise DeviceError(f"Ray at {address} cannot be reached: {error}") from error
         try:
             yield ray
         finally:
             ray.shutdown()
+
+
+def _start_local(ray: Any) -> None:
+    """Start Ray without its API server.
+
+    That server asks the clouds' metadata addresses where it runs, even with the dashboard and
+    usage statistics off, and no option leaves it out.
+    """
+    from unittest.mock import patch
+
+    with patch("ray._private.node.Node.start_api_server"):
+        ray.init(LOCAL, include_dashboard=False, object_store_memory=2**27, **_QUIET)
 
 
 @contextmanager

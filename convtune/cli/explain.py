@@ -1,0 +1,103 @@
+"""``convtune explain``."""
+
+from typing import Annotated, Any
+
+import typer
+
+from convtune import config
+from convtune.backends.base import NONDETERMINISTIC
+from convtune.cli.command import FELL_SHORT, Json
+from convtune.cli.filters import DeviceFilter, PassFilter, described, filtered
+from convtune.cli.output import complain, print_json, print_table, say
+from convtune.findings import Finding, findings
+from convtune.tuning.choice import Measurement
+from convtune.units import format_size, format_time
+
+_MOST_EXPLAINED = 12
+Text = Annotated[
+    list[str],
+    typer.Argument(
+        metavar="TEXT...", help="Words of a layer's name, pass or problem.", show_default=False
+    ),
+]
+
+
+def explain(
+    text: Text, passes: PassFilter = None, device: DeviceFilter = None, as_json: Json = False
+) -> None:
+    """Show a problem's candidates, the rejected ones, and why the winner won."""
+    words = " ".join(text)
+    found = filtered(findings(config.current()), words, passes, device)
+    # A layer's whole name does not also mean the layers whose names begin with it.
+    found = [finding for finding in found if finding.name in text] or found
+    if as_json:
+        print_json([_as_json(finding) for finding in found])
+    else:
+        for finding in found[:_MOST_EXPLAINED]:
+            _print(finding)
+        if len(found) > _MOST_EXPLAINED:
+            say(f"{len(found) - _MOST_EXPLAINED} more match; add words, such as a pass or x=8x")
+    if not found:
+        complain("error", f"no entry matches {words!r}; 'convtune show' lists them")
+        raise typer.Exit(FELL_SHORT)
+
+
+def why(finding: Finding) -> str:
+    chosen, fastest = finding.chosen, finding.fastest
+    if chosen is None or fastest is None:
+        return "The settings allow none of these."
+    band = f"within {finding.tolerance:.0%} of the fastest"
+    if chosen == fastest:
+        return f"{chosen.algorithm} won: it is the fastest allowed, and nothing {band} needs less workspace."
+    return (
+        f"{chosen.algorithm} won: it needs the least workspace {band}. It takes "
+        f"{_slower(chosen, fastest)} longer than {fastest.algorithm}, and saves "
+        f"{format_size(fastest.workspace - chosen.workspace)}."
+    )
+
+
+def _slower(m: Measurement, fastest: Measurement) -> str:
+    return f"{m.time / fastest.time - 1 if fastest.time else 0:.1%}"
+
+
+def _verdict(finding: Finding, m: Measurement) -> str:
+    chosen, fastest = finding.chosen, finding.fastest
+    if m.algorithm in finding.entry.rejected:
+        return "rejected"
+    if m not in finding.allowed or chosen is None or fastest is None:
+        unrepeatable = NONDETERMINISTIC in m.notes and m.workspace <= finding.limit
+        return "not repeatable" if unrepeatable else "over the limit"
+    if m == chosen:
+        return "chosen"
+    if m.time > fastest.time * (1 + finding.tolerance):
+        return f"{_slower(m, fastest)} slower"
+    return "more workspace" if m.workspace > chosen.workspace else "no faster"
+
+
+def _print(finding: Finding) -> None:
+    say(f"{finding.name} {finding.entry.pass_} {described(finding)}".strip())
+    say(f"on {finding.environment}; effort {finding.search.effort}")
+    rows = (
+        [
+            m.algorithm,
+            _verdict(finding, m),
+            " ".join(m.notes),
+            format_time(m.time),
+            format_time(m.spread),
+            str(m.samples),
+            format_size(m.workspace),
+        ]
+        for m in sorted(finding.search.measurements, key=lambda m: m.time)
+    )
+    print_table(
+        ["algorithm", "verdict", "notes", "time", "spread", "samples", "workspace"], rows, 4
+    )
+    for rejection in finding.entry.rejections:
+        say(f"rejected: {rejection.algorithm} {rejection.reason}")
+    for algorithm, reason in finding.search.skipped:
+        say(f"skipped: {algorithm}: {reason}")
+    say(why(finding) + "\n")
+
+
+def _as_json(finding: Finding) -> dict[str, Any]:
+    return finding.as_json() | {"name": finding.name, "why": why(finding)}
