@@ -39,7 +39,8 @@ class Finding(NamedTuple):
     @property
     def environment(self) -> str:
         fields = dict(self.entry.environment)
-        return ", ".join([fields.pop("device"), *(f"{k} {v}" for k, v in fields.items())])
+        parts = [fields.pop("device"), *(f"{name} {value}" for name, value in fields.items())]
+        return codec.printable(", ".join(parts))
 
     def as_json(self) -> dict[str, Any]:
         """Return the search as a bundle's line, with the chosen algorithm."""

@@ -7,7 +7,7 @@ from hypothesis import settings as hypothesis_settings
 import convtune as ct
 from convtune import backends, calls, config, notices
 from convtune.backends.cuda.cudnn.binding import load_library
-from convtune.cache import store
+from convtune.cache import shared, store
 from convtune.tuning import tuner
 from tests import devices
 from tests.emulation.kernels import COMPILER
@@ -42,6 +42,7 @@ def pytest_runtest_setup(item):
 
 def _restart():
     store._stores.clear()
+    shared._sources.clear()
     tuner.forget()
     calls.resolve.cache_clear()
     calls.bind.cache_clear()

@@ -6,6 +6,7 @@ import typer
 
 from convtune import config
 from convtune.backends.base import NONDETERMINISTIC
+from convtune.cache.codec import printable
 from convtune.cli.command import FELL_SHORT, Json
 from convtune.cli.filters import DeviceFilter, PassFilter, described, filtered
 from convtune.cli.output import complain, print_json, print_table, say
@@ -48,7 +49,7 @@ def why(finding: Finding) -> str:
         return "The settings allow none of these."
     band = f"within {finding.tolerance:.0%} of the fastest"
     if chosen == fastest:
-        return f"{chosen.algorithm} won: it is the fastest allowed, and nothing {band} needs less workspace."
+        return f"{chosen.algorithm} won: it is the fastest, and nothing {band} needs less memory."
     return (
         f"{chosen.algorithm} won: it needs the least workspace {band}. It takes "
         f"{_slower(chosen, fastest)} longer than {fastest.algorithm}, and saves "
@@ -75,7 +76,7 @@ def _verdict(finding: Finding, m: Measurement) -> str:
 
 
 def _print(finding: Finding) -> None:
-    say(f"{finding.name} {finding.entry.pass_} {described(finding)}".strip())
+    say(printable(f"{finding.name} {finding.entry.pass_} {described(finding)}".strip()))
     say(f"on {finding.environment}; effort {finding.search.effort}")
     rows = (
         [
@@ -93,10 +94,10 @@ def _print(finding: Finding) -> None:
         ["algorithm", "verdict", "notes", "time", "spread", "samples", "workspace"], rows, 4
     )
     for rejection in finding.entry.rejections:
-        say(f"rejected: {rejection.algorithm} {rejection.reason}")
+        say(printable(f"rejected: {rejection.algorithm} {rejection.reason}"))
     for algorithm, reason in finding.search.skipped:
-        say(f"skipped: {algorithm}: {reason}")
-    say(why(finding) + "\n")
+        say(printable(f"skipped: {algorithm}: {reason}"))
+    say(printable(why(finding)) + "\n")
 
 
 def _as_json(finding: Finding) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from convtune.cache.codec import printable
 from convtune.problem import Problem
 
 _WIDTH_OF_A_FILE = 240
@@ -22,7 +23,7 @@ def console(errors: bool = False) -> Console:
 
 
 def harmless(text: str) -> str:
-    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+    return "\n".join(map(printable, text.split("\n")))
 
 
 def say(text: str, errors: bool = False) -> None:
@@ -46,8 +47,12 @@ def print_table(headers: list[str], rows: Iterable[list[str]], figures: int) -> 
             header, justify="right" if numeric else "left", overflow="fold", no_wrap=numeric
         )
     for row in rows:
-        table.add_row(*(Text(harmless(cell)) for cell in row))
+        table.add_row(*(Text(printable(cell)) for cell in row))
     console().print(table)
+
+
+def brief(problem: Problem) -> str:
+    return problem.brief
 
 
 def variant(problem: Problem) -> str:

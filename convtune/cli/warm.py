@@ -1,11 +1,15 @@
 """``convtune warm`` and ``convtune check``."""
 
+import sys
+from contextlib import redirect_stdout
 from typing import Annotated
 
 import typer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from convtune import config
+from convtune.cache import layers
+from convtune.cache.fit import fit
 from convtune.cache.store import open_store
 from convtune.cli import options
 from convtune.cli.choices import print_choices
@@ -25,6 +29,10 @@ TimeLimit = Annotated[
         metavar="TIME", help="Tune the costliest first, and begin none after 90, 10m or 2h."
     ),
 ]
+Output = Annotated[
+    str | None,
+    typer.Option("--output", "-o", metavar="FILE", help="A bundle of this workload's entries."),
+]
 Retune = Annotated[bool, typer.Option("--retune", help="Replace what the cache has.")]
 
 
@@ -40,14 +48,16 @@ def warm(
     ray: Ray = None,
     time_limit: TimeLimit = None,
     retune: Retune = False,
+    output: Output = None,
     as_json: Json = False,
 ) -> None:
     """Tune what the cache lacks. Interrupted, it keeps what it has finished."""
-    how = Options(device, ray, parse_time_limit(time_limit), retune=retune)
+    how = Options(device, ray, parse_time_limit(time_limit), retune=retune, output=output)
     workload = options.load_workload(
         workloads, dim, shard, batch=batch, dtype=dtype, layout=layout, passes=passes
     )
-    with Run(workload, how) as run:
+    # Ray prints its notices on standard output.
+    with redirect_stdout(sys.stderr if as_json else sys.stdout), Run(workload, how) as run:
         _name_devices(run, as_json)
         outcomes = _with_progress(run)
     if not as_json:
@@ -56,7 +66,9 @@ def warm(
     if counts[MISSING]:
         cause = "interrupted" if len(outcomes) < run.problems else "the time limit has passed"
         complain("error", f"{cause}; what was finished is kept, and the same command resumes")
-    if not _saved() or counts[FAILED] or counts[MISSING]:
+    saved = _saved(output)
+    run.write_bundle()
+    if not saved or counts[FAILED] or counts[MISSING]:
         raise typer.Exit(FELL_SHORT)
 
 
@@ -81,6 +93,9 @@ def check(
     for name, problem, _, result in outcomes:
         if result.state == MISSING and problem is not None:
             say(f"missing: {name and name + ': '}{problem.pass_} {problem.brief}", errors=as_json)
+    here = (device.environment for device in run.devices)
+    for line in fit(layers.all_keys(config.current()), *here).lines():
+        say(line, errors=as_json)
     counts = _report(run, outcomes, as_json)
     if counts[MISSING] or counts[FAILED]:
         raise typer.Exit(FELL_SHORT)
@@ -127,11 +142,12 @@ def _report(run: Run, outcomes: list[Outcome], as_json: bool) -> dict[str, int]:
     return counts
 
 
-def _saved() -> bool:
+def _saved(bundle: str | None) -> bool:
     cache_dir = config.current().cache_dir
     store = open_store(cache_dir)
     if cache_dir == config.OFF:
-        complain("warning", "cache_dir is off, so the cache keeps nothing")
+        if bundle is None:
+            complain("warning", "cache_dir is off and there is no -o, so nothing is kept")
     elif not store.save(patiently=True):
         complain("error", f"the results could not be saved to {store.place}")
         return False

@@ -11,7 +11,8 @@ _STYLE = """
 :root { --ink: #1c2330; --soft: #5b6577; --line: #d9dee7; --paper: #fff; --band: #d8efe0;
   --chosen: #0b7a43; --fastest: #1f5fbf; --heuristic: #c2570c; }
 @media (prefers-color-scheme: dark) { :root { --ink: #e6e9ef; --soft: #9aa4b5; --line: #363e4d;
-  --paper: #14181f; --band: #1c3b2a; --chosen: #4cd08a; --fastest: #6ea8ff; --heuristic: #ffa057; } }
+  --paper: #14181f; --band: #1c3b2a; --chosen: #4cd08a; --fastest: #6ea8ff;
+  --heuristic: #ffa057; } }
 body { font: 14px/1.45 system-ui, sans-serif; color: var(--ink); background: var(--paper);
   max-width: 1240px; margin: 24px auto; padding: 0 20px; overflow-wrap: anywhere; }
 h1 { font-size: 24px; margin: 0; } h2 { font-size: 17px; margin: 24px 0 0; }

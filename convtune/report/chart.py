@@ -53,7 +53,8 @@ class _Axes:
             time = self.fastest * self.ratio**step
             y = self.y(time)
             yield f'<path class="grid" d="M{_LEFT} {y:.1f}H{_RIGHT}"/>'
-            yield f'<text x="{_LEFT - 4}" y="{y + 3:.1f}" text-anchor="end">{format_time(time)}</text>'
+            place = f'x="{_LEFT - 4}" y="{y + 3:.1f}"'
+            yield f'<text {place} text-anchor="end">{format_time(time)}</text>'
         low, high = self.sizes
         powers = {low, high} | (
             {(low + high) // 2} if (high - low) % 2 == 0 or high - low > 4 else set()

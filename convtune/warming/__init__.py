@@ -19,6 +19,7 @@ def warm(
     ray: str | None = None,
     time_limit: float | str | None = None,
     retune: bool = False,
+    output: Any = None,
 ) -> dict[str, int]:
     """Tune what the cache lacks of a workload, as ``convtune warm`` does, under the settings.
 
@@ -31,10 +32,11 @@ def warm(
     from convtune.warming.run import Options, Run
     from convtune.warming.scheduling import parse_time_limit, shard_of
 
-    options = Options(device, ray, parse_time_limit(time_limit), retune=retune)
+    options = Options(device, ray, parse_time_limit(time_limit), retune=retune, output=output)
     overrides = {"batch": batch, "dtype": dtype, "layout": layout, "passes": passes}
     with Run(shard_of(workloads.load(workload, overrides, dim), shard), options) as run:
         outcomes = list(run.outcomes())
+    run.write_bundle()
     for outcome in outcomes:
         if outcome.reason:
             warnings.warn(f"{outcome.name}: {outcome.reason}", TuningWarning, stacklevel=2)

@@ -1,5 +1,6 @@
 """One run of ``warm`` or ``check``: its devices, its problems, and their outcomes as they come."""
 
+import os
 import queue
 import time
 import warnings
@@ -10,7 +11,9 @@ from typing import NamedTuple, Self
 
 from convtune import backends, config, installation
 from convtune.backends.base import Backend
+from convtune.cache import exchange, layers, places
 from convtune.cache.store import open_store
+from convtune.config import parse_location
 from convtune.errors import ArgumentError, DeviceError, TuningWarning
 from convtune.problem import Problem
 from convtune.tuning import tuner
@@ -40,6 +43,7 @@ class Options(NamedTuple):
     time_limit: float = float("inf")  # seconds, after which no search begins
     retune: bool = False
     check: bool = False
+    output: str | None = None  # a bundle of the workload's entries
 
 
 class Outcome(NamedTuple):
@@ -79,6 +83,14 @@ def pick_device(device: str) -> Backend:
         return backends.host()
 
 
+def _check_output(output: str) -> None:
+    """Refuse now what could not be written once the tuning is done."""
+    location = parse_location("output", output)
+    places.place(location).check_writable()
+    if os.path.isdir(location):
+        raise ArgumentError(f"output is {location}, a folder; expected the bundle's file name")
+
+
 class Run:
     """Entering it starts the workers, if any, and leaving it ends them."""
 
@@ -91,6 +103,8 @@ class Run:
         self.devices: list[Device] = []
 
     def __enter__(self) -> Self:
+        if self._options.output is not None:
+            _check_output(self._options.output)
         with ExitStack() as resources:
             if workers := self._workers(resources):
                 self._start(workers, resources)
@@ -126,6 +140,16 @@ class Run:
         for job in jobs:
             result = attempt(self._backend, job.problem, self._settings, self._action())
             yield Outcome(job.name, job.problem, device, result)
+
+    def write_bundle(self) -> None:
+        """Write what the cache now has of this workload on these devices, if that was asked."""
+        if self._options.output is not None:
+            entries = (
+                tuner.entry_of(kind.device.environment, job.problem, self._settings)
+                for kind in self._kinds
+                for job in kind.jobs
+            )
+            exchange.write([entry for entry in entries if entry.searches], self._options.output)
 
     def _workers(self, resources: ExitStack) -> list[Worker]:
         options = self._options
@@ -172,10 +196,10 @@ class Run:
 
     def _request(self, job: Job, device: Device) -> Request:
         problems = dict.fromkeys([job.problem, job.problem.bare])
-        entries = (tuner.entry_of(device.environment, p, self._settings) for p in problems)
-        return Request(
-            job.problem, self._settings, self._action(), [e for e in entries if e.searches]
-        )
+        entries = [tuner.entry_of(device.environment, p, self._settings) for p in problems]
+        entries += layers.other_versions(entries[0], self._settings)
+        known = [entry for entry in entries if entry.searches]
+        return Request(job.problem, self._settings, self._action(), known)
 
     def _from_workers(self) -> Iterator[Outcome]:
         finished: Finished = queue.SimpleQueue()

@@ -46,7 +46,7 @@ class Server:
         return Device.of(self._backend)
 
     def serve(self, request: Request) -> Reply:
-        settings, store = request.settings._replace(cache_dir=OFF), open_store(OFF)
+        settings, store = request.settings._replace(cache_dir=OFF, shared=()), open_store(OFF)
         for entry in request.known:
             store.put(entry)
         result = attempt(self._backend, request.problem, settings, request.action)

@@ -4,7 +4,9 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from convtune.complex_conv import real_problem
 from convtune.descriptors import ConvolutionDescriptor
+from convtune.dtypes import PARTS
 from convtune.errors import ArgumentError
 from convtune.geometry import forward_problem, per_axis, transposed_shapes
 from convtune.problem import BACKWARD_DATA, FORWARD, Epilogue, Problem
@@ -25,13 +27,18 @@ class Job(NamedTuple):
 def jobs_of(layer: Layer) -> Iterator[Job]:
     epilogue = Epilogue(beta=layer.residual, bias=layer.bias, activation=layer.activation)
     for batch, dtype, layout in itertools.product(layer.batch, layer.dtype, layer.layout):
-        bare = _convolution(layer, batch, dtype)._replace(order=layout)
+        bare = _convolution(layer, batch, PARTS.get(dtype, dtype))._replace(order=layout)
         for role in layer.passes:
             pass_ = _TRANSPOSED.get(role, role) if layer.transposed else role
-            problem = bare._replace(pass_=pass_).canonical()
+            problem = _as_tuned(bare._replace(pass_=pass_), dtype)
             if role == FORWARD and epilogue != Epilogue():
                 yield Job(layer.name, problem._replace(epilogue=epilogue), layer.allow_tf32)
             yield Job(layer.name, problem, layer.allow_tf32)
+
+
+def _as_tuned(problem: Problem, dtype: str) -> Problem:
+    problem = problem._replace(dtype=PARTS.get(dtype, dtype)).canonical()
+    return real_problem(problem) if dtype in PARTS else problem
 
 
 def _convolution(layer: Layer, batch: int, dtype: str) -> Problem:
@@ -90,8 +97,8 @@ def _overridden(job: Job, overrides: Mapping[str, Any]) -> Iterator[Job]:
         return
     own = {"batch": problem.x[0], "dtype": problem.dtype, "layout": problem.order}
     for batch, dtype, order in itertools.product(*(overrides.get(k, [v]) for k, v in own.items())):
-        changed = problem._replace(x=(batch, *problem.x[1:]), dtype=dtype, order=order)
-        yield Job(job.name, changed.canonical(), overrides.get("allow_tf32", job.tf32))
+        changed = problem._replace(x=(batch, *problem.x[1:]), order=order)
+        yield Job(job.name, _as_tuned(changed, dtype), overrides.get("allow_tf32", job.tf32))
 
 
 def distinct(jobs: Iterable[Job]) -> list[Job]:

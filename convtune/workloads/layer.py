@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from convtune.descriptors import MODES
-from convtune.dtypes import ITEMSIZE
+from convtune.dtypes import ITEMSIZE, PARTS
 from convtune.errors import ArgumentError, suggestion
 from convtune.geometry import NAMED_PADDINGS
 from convtune.problem import ACTIVATIONS, NCHW, NHWC, PASSES, Shape
@@ -89,7 +89,7 @@ CHECKS: dict[str, Check] = {
     "activation": lambda value, key: _activation(value, key).replace("identity", "") or None,
     **dict.fromkeys(("transposed", "bias", "residual", "allow_tf32"), flag),
     "batch": spelling.batch_sizes,
-    "dtype": several(one_of(ITEMSIZE, _DTYPE_ALIASES)),
+    "dtype": several(one_of([*ITEMSIZE, *PARTS], _DTYPE_ALIASES)),
     "layout": several(one_of((NCHW, NHWC), _LAYOUT_ALIASES)),
     "passes": several(one_of(PASSES, _PASS_ALIASES)),
 }
@@ -121,6 +121,8 @@ def make_layer(fields: Mapping[str, Any]) -> Layer:
             )
     if layer.transposed and (layer.activation or layer.residual):
         raise ArgumentError("a transposed layer takes a bias, but no activation or residual")
+    if layer.activation and PARTS.keys() & layer.dtype:
+        raise ArgumentError("a complex layer takes no activation")
     extra = layer.output_padding
     if not layer.transposed and any(extra if isinstance(extra, tuple) else [extra]):
         raise ArgumentError("output_padding needs transposed = true")

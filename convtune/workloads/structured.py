@@ -155,7 +155,8 @@ def read_yaml(text: str, file: str) -> Iterator[Fields]:
 def _from_yaml(node: Any, done: dict[int, Any]) -> Any:
     """Scalars stay text: YAML 1.1 would read 010 as 8, and a layer named no as false."""
     if node is None or node.id == "scalar":
-        return None if node is None or node.tag.endswith(":null") else node.value
+        # A key with nothing after it is more likely unfinished than meant as null.
+        return None if node is None or (node.value and node.tag.endswith(":null")) else node.value
     if id(node) not in done:
         if node.id == "sequence":
             done[id(node)] = [_from_yaml(item, done) for item in node.value]

@@ -20,6 +20,7 @@ _COLUMNS: dict[str, Check] = {
     **{key: CHECKS[key] for key in _LAYER_KEYS},
 }
 _BY_LETTERS = {name.replace("_", ""): name for name in _COLUMNS}
+_SUMMARIES = ("total", "totals", "subtotal", "grand_total", "sum", "average", "mean")
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_LINES = 100
 
@@ -124,6 +125,10 @@ def _values(columns: list[str | None], cells: list[str]) -> dict[str, Any]:
 
 
 def _layer(row: dict[str, Any], place: str) -> dict[str, Any]:
+    if word(row.get("name", "")).rstrip(":") in _SUMMARIES:
+        raise ArgumentError(
+            f"name is {row['name']!r}, so this may be a sum of the rows; remove it, or rename the layer"
+        )
     layer = {
         "name": place.rpartition(", ")[2],
         "batch": (row["n"],),

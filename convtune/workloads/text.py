@@ -60,7 +60,8 @@ def read_text(path: Path, any_encoding: bool = False) -> str:
                 f"{path}, line {line}: this is not UTF-8 text; save it as UTF-8"
             ) from None
         text = data.decode("cp1252", errors="replace")
-    return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+    text = text.lstrip("\ufeff").rstrip("\x1a").replace("\xa0", " ")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _encoding(data: bytes) -> str:

@@ -1,0 +1,1 @@
+"""Workloads in every format, many devices, and what the choices look like."""
