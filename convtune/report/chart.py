@@ -9,7 +9,7 @@ from convtune.tuning.choice import Measurement
 from convtune.units import format_size, format_time
 
 _WIDTH, _HEIGHT = 290, 150
-_LEFT, _RIGHT, _TOP, _BOTTOM = 54, 278, 8, 130
+_LEFT, _RIGHT, _TOP, _BOTTOM = 60, 274, 8, 130
 _ZERO = _LEFT + 10  # a logarithm has no place for no workspace, so that gets a column of its own
 _SLOWEST_SHOWN = 8  # times the fastest; slower ones lie on the upper edge
 

@@ -127,7 +127,7 @@ def _values(columns: list[str | None], cells: list[str]) -> dict[str, Any]:
 def _layer(row: dict[str, Any], place: str) -> dict[str, Any]:
     if word(row.get("name", "")).rstrip(":") in _SUMMARIES:
         raise ArgumentError(
-            f"name is {row['name']!r}, so this may be a sum of the rows; remove it, or rename the layer"
+            f"name is {row['name']!r}, so this may be a sum of the rows; remove or rename it"
         )
     layer = {
         "name": place.rpartition(", ")[2],
