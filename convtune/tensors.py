@@ -28,7 +28,7 @@ def gpu_index(tensor: Tensor) -> int | None:
 
 
 def current_stream(index: int) -> int:
-    return int(torch.cuda.current_stream(index).cuda_stream)
+    return torch._C._cuda_getCurrentRawStream(index)
 
 
 def backend_of(tensor: Tensor) -> Backend:

@@ -5,9 +5,12 @@ import pytest
 
 import convtune as ct
 from tests.interop.conftest import PYTORCHS_STREAM
-from tests.support import TOLERANCE, counting
+from tests.support import counting
 
 torch = pytest.importorskip("torch")
+
+from tests.interop.networks import assert_close  # noqa: E402
+
 F = torch.nn.functional
 FORMATS = (torch.contiguous_format, torch.channels_last)
 
@@ -16,12 +19,6 @@ def operands(place="cpu", dtype=torch.float32, form=torch.contiguous_format):
     torch.manual_seed(0)
     x, w = torch.randn(2, 8, 6, 5), torch.randn(8, 8, 3, 3) / 8
     return x.to(place, dtype, memory_format=form), w.to(place, dtype, memory_format=form)
-
-
-def assert_close(found, expected):
-    assert type(found) is torch.Tensor
-    bound = TOLERANCE[str(found.dtype).removeprefix("torch.")] * float(expected.abs().max())
-    torch.testing.assert_close(found.double(), expected.double(), rtol=0, atol=bound)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -1,0 +1,154 @@
+"""Making a model's convolution layers run through convtune.
+
+A layer stays the same object and only changes its class, to a subclass of its own. So its
+parameters, hooks, parametrizations and place in the model need no care.
+"""
+
+import functools
+import warnings
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from convtune.errors import ArgumentTypeError
+from convtune.torch.functional import convolution, transposed
+
+_Model = TypeVar("_Model", bound=nn.Module)
+
+_FORWARD = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_LAYERS = (*_FORWARD, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+
+
+class ConversionWarning(UserWarning):
+    """Some layers still run through PyTorch. ``left_alone`` has the reason for each name."""
+
+    def __init__(self, message: str, left_alone: dict[str, str] | None = None) -> None:
+        super().__init__(message)
+        self.left_alone = left_alone or {}
+
+
+def convert(model: _Model) -> _Model:
+    """Make the model's convolutions run through convtune, in place, and return it.
+
+    One ``ConversionWarning`` names the layers that were left alone, and why.
+    """
+    check_model(model)
+    left_alone = {}
+    for name, module in model.named_modules():
+        if reason := _convert_layer(module):
+            left_alone[name or "the model"] = reason
+    if left_alone:
+        listing = "".join(f"\n  {name}: {reason}" for name, reason in left_alone.items())
+        message = f"these layers still run through PyTorch:{listing}"
+        warnings.warn(ConversionWarning(message, left_alone), stacklevel=2)
+    return model
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise ArgumentTypeError(f"model is a {type(model).__name__}; expected a torch.nn.Module")
+
+
+class _Converted:
+    _unconverted: type
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        # A class that is made at run time cannot be found by its name.
+        return restore, (self._unconverted,), self.__getstate__()
+
+    def extra_repr(self: Any) -> str:
+        return f"{super().extra_repr()}, convtune"  # type: ignore[misc]
+
+
+def restore(unconverted: type) -> Any:
+    """Return a converted layer without its state. Pickles name this function: keep it here."""
+    return object.__new__(_converted_class(unconverted))
+
+
+class _Convolution(_Converted):
+    def _conv_forward(self: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        padding = self.padding
+        if self.padding_mode != "zeros":
+            sides, padding = self._reversed_padding_repeated_twice, 0
+            input = nn.functional.pad(input, sides, mode=self.padding_mode)
+        geometry = self.stride, padding, self.dilation, self.groups
+        return convolution(self._spatial_axes, input, weight, bias, *geometry)
+
+
+class _Transposed(_Converted):
+    def forward(self: Any, input: Tensor, output_size: list[int] | None = None) -> Tensor:
+        if self.padding_mode != "zeros":
+            return super().forward(input, output_size)  # type: ignore[misc,no-any-return]
+        rank, stride, padding = self._spatial_axes, self.stride, self.padding
+        extra = self._output_padding(
+            input, output_size, stride, padding, self.kernel_size, rank, self.dilation
+        )
+        geometry = stride, padding, extra, self.groups, self.dilation
+        return transposed(rank, input, self.weight, self.bias, *geometry)
+
+
+@functools.cache
+def _converted_class(kind: type) -> type:
+    """Our methods come just before PyTorch's, so that a subclass's own still come first."""
+    members: dict[str, Any] = {"_unconverted": kind, "__module__": __name__}
+    if kind in _LAYERS:
+        members["_spatial_axes"] = _LAYERS.index(kind) % 3 + 1
+        return type(
+            kind.__name__, (_Convolution if kind in _FORWARD else _Transposed, kind), members
+        )
+    if (later := getattr(kind, "cls_to_become", None)) is not None:  # a lazy layer
+        members["cls_to_become"] = later if _own_computation(later) else _converted_class(later)
+    return type(kind.__name__, (kind, _converted_class(_pytorch_class(kind))), members)
+
+
+def _pytorch_class(kind: type) -> type:
+    return next(base for base in kind.__mro__ if base in _LAYERS)
+
+
+def _convert_layer(module: nn.Module) -> str | None:
+    """Convert a module if it is a convolution, or return why that cannot be done."""
+    if isinstance(module, _Converted):
+        return None
+    if not isinstance(module, _LAYERS):
+        return _foreign_convolution(module)
+    if replaced := {"forward", "_conv_forward"} & vars(module).keys():
+        return f"its {min(replaced)} was replaced on the object"
+    kind = parametrize.type_before_parametrizations(module)
+    if reason := _own_computation(kind):
+        return reason
+    try:
+        converted = _converted_class(kind)
+        if kind is not type(module):
+            # Removing the last parametrization returns a layer to its class's first base.
+            converted = type(type(module).__name__, (converted,), dict(vars(type(module))))
+        module.__class__ = converted
+    except TypeError as error:
+        return f"{kind.__name__} cannot be subclassed ({error})"
+    return None
+
+
+def _own_computation(kind: type) -> str | None:
+    """Say so, if a subclass overrides a method and does not pass the work on to PyTorch's."""
+    for base in kind.__mro__[: kind.__mro__.index(_pytorch_class(kind))]:
+        for method in {"forward", "_conv_forward"} & vars(base).keys():
+            names = set(getattr(getattr(vars(base)[method], "__code__", None), "co_names", ()))
+            calls_layer = method == "forward" and "_conv_forward" in names
+            if not (calls_layer or {"super", method} <= names):
+                return (
+                    f"{base.__name__}.{method} does not call the method that it overrides; "
+                    "call convtune.torch's functions there"
+                )
+    return None
+
+
+def _foreign_convolution(module: nn.Module) -> str | None:
+    if isinstance(module, torch.jit.ScriptModule):
+        scripted = getattr(module, "original_name", "") in [kind.__name__ for kind in _LAYERS]
+        return (
+            "it is compiled to TorchScript; convert does not reach into that" if scripted else None
+        )
+    if any(base.__name__ == "_ConvNd" for base in type(module).__mro__):
+        return f"{type(module).__name__} is quantized, or not one of torch.nn's convolutions"
+    return None

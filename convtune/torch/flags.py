@@ -1,0 +1,43 @@
+"""convtune's settings, completed by PyTorch's own flags."""
+
+import functools
+from contextvars import Context
+
+import torch
+
+from convtune import config
+from convtune.config import Settings
+
+
+def settings() -> Settings:
+    current = _of_the_caller()
+    if torch._C._get_cudnn_deterministic() or torch.are_deterministic_algorithms_enabled():
+        return _deterministic(current)
+    return current
+
+
+def tf32_for(operation: str, given: Settings) -> bool:
+    """Tell whether a float32 ``"conv"`` or ``"matmul"`` may use TF32."""
+    if given.allow_tf32 is not None:
+        return given.allow_tf32
+    # Reading the older allow_tf32 flags raises once a program has set these.
+    library = torch.backends.cudnn if operation == "conv" else torch.backends.cuda
+    return bool(getattr(library, operation).fp32_precision == "tf32")
+
+
+@functools.lru_cache(16)
+def _deterministic(given: Settings) -> Settings:
+    return given._replace(deterministic=True)
+
+
+def _of_the_caller() -> Settings:
+    """Autograd runs a GPU's passes on threads of its own, outside the caller's settings block.
+
+    It hands them the context in which ``backward`` was called.
+    """
+    current = config.current()
+    if torch._C._is_key_in_tls("context") and current is Context().run(config.current):
+        context = torch._C._get_obj_in_tls("context")
+        if isinstance(context, Context):
+            return context.copy().run(config.current)
+    return current

@@ -1,0 +1,142 @@
+"""The problems that a model poses, found by running it on tensors that have no data."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses import fake_tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from convtune import tensors
+from convtune.arrays import ALIGNMENT
+from convtune.errors import ArgumentError
+from convtune.problem import PASSES, Problem
+from convtune.torch import flags
+from convtune.torch.conversion import check_model, convert
+from convtune.torch.kernel import Posed, memory_format
+from convtune.workloads import Workload
+
+_NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+
+
+def workload(model: nn.Module, /, *example_inputs: Any, **keyword_inputs: Any) -> Workload:
+    """Return the problems that the converted model will meet on such inputs. Nothing is computed.
+
+    Call it as you will call the model: under the same autocast, and under ``torch.no_grad`` if
+    there will be no backward pass. The model, converted or not, is left as it is.
+    """
+    check_model(model)
+    mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
+    copier, recorder = _Copier(mode), _Recorder()
+    stand_in = convert(copier.copy(_unwrapped(model)))
+    args, kwargs = copier.copy(example_inputs), copier.copy(keyword_inputs)
+    for name, module in stand_in.named_modules():
+        module.register_forward_pre_hook(partial(recorder.enter, name))
+    try:
+        with torch.compiler.set_stance("force_eager"), mode, recorder:
+            outputs = [y for y in _tensors_in(stand_in(*args, **kwargs)) if y.requires_grad]
+            if outputs and copier.leaves and torch.is_grad_enabled():
+                ones = [torch.ones_like(y) for y in outputs]
+                torch.autograd.grad(outputs, copier.leaves, ones, allow_unused=True)
+    except _NEEDS_VALUES as error:
+        raise ArgumentError(
+            f"the model's work depends on the values in its tensors ({error.func}); run it once "
+            "with the setting record=FILE, and warm that file"
+        ) from error
+    return Workload.of_problems(recorder.found)
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    """Leave out the wrappers that would talk to other processes or compile."""
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        return _unwrapped(model.module)
+    inner = model._modules.get("_orig_mod")
+    return model if inner is None else _unwrapped(inner)
+
+
+class _Copier:
+    """Copies modules and containers, with fake tensors in place of real ones.
+
+    ``copy.deepcopy`` would refuse many models: those with a lock, or with the older weight norm.
+    """
+
+    def __init__(self, mode: fake_tensor.FakeTensorMode) -> None:
+        self._mode = mode
+        self._copies: dict[int, Any] = {}
+        self.leaves: list[Tensor] = []
+
+    def copy(self, value: Any) -> Any:
+        if id(value) in self._copies:
+            return self._copies[id(value)]
+        if isinstance(value, Tensor):
+            return self._copies.setdefault(id(value), self._fake(value))
+        if isinstance(value, nn.Module) and not isinstance(value, torch.jit.ScriptModule):
+            module = self._copies[id(value)] = object.__new__(type(value))
+            vars(module).update(self.copy(vars(value)))
+            vars(module).pop("_compiled_call_impl", None)  # it is bound to the original
+            return module
+        if isinstance(value, dict) and type(value).__module__ in ("builtins", "collections"):
+            mapping = self._copies[id(value)] = value.copy()
+            mapping.update({key: self.copy(item) for key, item in value.items()})
+            return mapping
+        if type(value) in (list, tuple, set):
+            return type(value)(map(self.copy, value))
+        return value
+
+    def _fake(self, tensor: Tensor) -> Tensor:
+        if nn.parameter.is_lazy(tensor):
+            raise ArgumentError("the model has lazy layers without sizes; run it once first")
+        if not tensor.is_leaf:
+            tensor = tensor.detach().requires_grad_()
+        fake: Tensor = self._mode.from_tensor(tensor, static_shapes=True)
+        if fake.requires_grad:
+            self.leaves.append(fake)
+        return fake
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.found: list[tuple[str, Problem, bool | None]] = []
+        self._passes = {getattr(torch.ops.convtune, f"conv_{p}").default: p for p in PASSES}
+        self._layer = ""
+        self._names: dict[tuple[Any, ...], str] = {}
+
+    def enter(self, name: str, *_: Any) -> None:
+        if ".parametrizations." not in f".{name}.":
+            self._layer = name
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in self._passes:
+            posed = Posed.of(self._passes[func], *args)
+            form = memory_format(len(posed.first), posed.channels_last)
+            problem = posed.tuned(aligned=all(_stays_aligned(t, form) for t in args[:2]))
+            # A backward pass has the name of the layer whose forward pass had its shapes.
+            name = self._names.setdefault((problem.x, problem.w), self._layer or "model")
+            tf32 = problem.dtype == "float32" and flags.tf32_for("conv", flags.settings())
+            self.found.append((name, problem, tf32))
+        return func(*args, **(kwargs or {}))
+
+
+def _stays_aligned(tensor: Tensor, form: torch.memory_format) -> bool:
+    """Only a GPU minds, and only about a tensor that is used in place."""
+    if tensors.gpu_index(tensor) is None or not tensor.is_contiguous(memory_format=form):
+        return True
+    return not tensor.storage_offset() * tensor.element_size() % ALIGNMENT
+
+
+def _tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, Mapping):
+        yield from _tensors_in(list(value.values()))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _tensors_in(item)
+    elif dataclasses.is_dataclass(value):
+        yield from _tensors_in([getattr(value, f.name) for f in dataclasses.fields(value)])
+    elif isinstance(value, torch.distributions.Distribution):
+        yield from _tensors_in(vars(value))
