@@ -35,7 +35,9 @@ def takes_foreign_arrays(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
     @functools.wraps(function)
     def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        if all_ordinary(map(type, args + tuple(kwargs.values()) if kwargs else args)):
+        values = (*args, *kwargs.values())
+        # Only as the first argument does a tuple hold arrays: a matrix's factors.
+        if all_ordinary(map(type, values)) and not (values and type(values[0]) is tuple):
             return function(*args, **kwargs)
         result: _R = _call(function, *args, **kwargs)
         return result

@@ -14,6 +14,7 @@ from convtune.torch.functional import (
     conv_transpose2d,
     conv_transpose3d,
 )
+from convtune.torch.linalg import inv, matmul, qr, solve
 from convtune.torch.tracing import workload
 
 __all__ = [
@@ -25,5 +26,9 @@ __all__ = [
     "conv_transpose2d",
     "conv_transpose3d",
     "convert",
+    "inv",
+    "matmul",
+    "qr",
+    "solve",
     "workload",
 ]

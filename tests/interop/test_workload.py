@@ -99,3 +99,15 @@ def test_models_that_cannot_be_traced_say_what_to_do():
         workload(Branching(), torch.ones(2))
     with pytest.raises(ct.ArgumentError, match="run it once first"):
         workload(nn.LazyConv1d(1, 1), torch.ones(1, 1, 1))
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+def test_a_converted_model_exports_to_onnx_with_the_same_convolutions(tmp_path):
+    pytest.importorskip("onnxscript")
+    model, x = convert(small_network()).eval(), batch()[0]
+    torch.onnx.export(model, (x,), tmp_path / "model.onnx", verbose=False)
+    exported = workloads.load(tmp_path / "model.onnx", {"passes": "forward"})
+    with torch.no_grad():
+        assert {job.problem.bare for job in exported} == {
+            job.problem.bare for job in workload(model, x)
+        }
