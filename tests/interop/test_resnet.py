@@ -21,7 +21,10 @@ IMAGES = torch.randn(1, 3, 32, 32, generator=torch.Generator().manual_seed(0))
 
 @pytest.fixture(scope="module")
 def pretrained():
-    return transformers.ResNetForImageClassification.from_pretrained(NAME).eval()
+    try:
+        return transformers.ResNetForImageClassification.from_pretrained(NAME).eval()
+    except OSError as error:
+        pytest.skip(f"{NAME} cannot be downloaded: {error}")
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +37,7 @@ def exported(pretrained, tmp_path_factory):
     return path
 
 
-def test_the_example_agrees_with_pytorch_in_logits_and_gradients(monkeypatch):
+def test_the_example_agrees_with_pytorch_in_logits_and_gradients(pretrained, monkeypatch):
     monkeypatch.setenv("CONVTUNE_EFFORT", "quick")
     command = [sys.executable, ROOT / "examples" / "resnet.py", "--device", "cpu"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=600)
