@@ -6,12 +6,13 @@ import pytest
 
 from convtune import workloads
 from convtune.backends.cuda.cudnn import errata
+from convtune.backends.cuda.cudnn.binding import load_library
 from convtune.backends.cuda.cudnn.constants import Attr, Heuristic
 from convtune.backends.cuda.cudnn.engines import Graph
 from convtune.backends.cuda.cudnn.errata import Platform
 from convtune.backends.cuda.cudnn.models import MODELS, describe, offline_planner
 from convtune.backends.cuda.cudnn.planner import typical_scalars
-from convtune.errors import UnsupportedError
+from convtune.errors import DeviceError, UnsupportedError
 from convtune.problem import PASSES, Epilogue
 from tests.support import DTYPES, ROOT, problem
 from tests.test_cli import run
@@ -49,6 +50,10 @@ def test_every_problem_of_configs_plans_and_rebuilds(config, gpu_model):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("gpu_model", MODELS)
 def test_every_model_dtype_order_and_pass(gpu_model, dtype):
+    if gpu_model == "b200" and load_library().cudnnGetVersion() < 91900:
+        with pytest.raises(DeviceError, match=r"sm_100.*upgrade to 9\.19"):
+            offline_planner(gpu_model)
+        return
     planner = offline_planner(gpu_model)
     for pass_ in PASSES:
         for order in ("NCHW", "NHWC"):

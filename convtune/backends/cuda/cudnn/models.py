@@ -4,14 +4,21 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from convtune.backends.cuda.cudnn.binding import CudnnError, cublas_version, load_library
+from convtune.backends.cuda.cudnn.binding import (
+    CudnnError,
+    cublas_version,
+    load_library,
+    version_text,
+)
 from convtune.backends.cuda.cudnn.engines import Target
 from convtune.backends.cuda.cudnn.errata import Platform
 from convtune.backends.cuda.cudnn.planner import Planner
-from convtune.errors import ArgumentError, suggestion
+from convtune.errors import ArgumentError, DeviceError, suggestion
 
 _LARGEST_FILE = 2**20
 _KIB, _MIB = 2**10, 2**20
+# The heuristics of 9.10.2 crash the process on a described sm_100. Those of this version do not.
+OLDEST_FOR_BLACKWELL = 91900
 
 
 class Model(NamedTuple):
@@ -99,11 +106,16 @@ def device_properties(gpu: str) -> dict[str, Any]:
 
 def offline_planner(gpu: str) -> Planner:
     properties, library = device_properties(gpu), load_library()
+    version, capability = library.cudnnGetVersion(), properties["deviceVer"] // 10
+    if capability >= 100 and version < OLDEST_FOR_BLACKWELL:
+        raise DeviceError(
+            f"cuDNN {version_text(version)} can crash when it plans for {gpu} (sm_{capability}) "
+            f"without the device; upgrade to {version_text(OLDEST_FOR_BLACKWELL)} or later"
+        )
     try:
         target = Target.described(library, json.dumps(properties))
     except CudnnError as error:
         raise ArgumentError(
             f"{gpu} is not a device description that cuDNN takes: {error}"
         ) from error
-    platform = Platform(library.cudnnGetVersion(), cublas_version(), properties["deviceVer"] // 10)
-    return Planner(target, platform)
+    return Planner(target, Platform(version, cublas_version(), capability))
