@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 Array = Any
 
 NONDETERMINISTIC = "nondeterministic"
+_ALWAYS_CURRENT = nullcontext()
 
 
 class Operands(NamedTuple):
@@ -74,7 +75,7 @@ class Backend(ABC):
 
     def active(self) -> AbstractContextManager[Any]:
         """Make this the current device. Every other method expects that it is."""
-        return nullcontext()
+        return _ALWAYS_CURRENT
 
     def capturing(self) -> bool:
         """Tell whether work is being recorded, not run, so that nothing may wait for it."""

@@ -1,5 +1,6 @@
 """Checking operands, and giving them the form that back ends take."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -25,8 +26,11 @@ class running:
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         self._active.__exit__(kind, error, traceback)
         if isinstance(error, MemoryError) and not isinstance(error, OutOfMemoryError):
-            message = f"{self._backend.name} has no room for {self._work}: {error}"
-            raise OutOfMemoryError(message) from error
+            raise no_room(self._backend, self._work, error) from error
+
+
+def no_room(backend: Backend, work: str, error: MemoryError) -> OutOfMemoryError:
+    return OutOfMemoryError(f"{backend.name} has no room for {work}: {error}")
 
 
 def spec_of(array: Array, name: str) -> Spec:
@@ -41,8 +45,14 @@ def flag(value: Any, name: str) -> bool:
     return bool(value)
 
 
+@functools.lru_cache(64)
+def _name(dtype: np.dtype[Any]) -> str:
+    """NumPy works a name out anew each time, in longer than it inverts a small matrix."""
+    return dtype.name
+
+
 def check_dtype(spec: Spec, name: str, supported: tuple[str, ...]) -> None:
-    if spec.dtype.name not in supported:
+    if _name(spec.dtype) not in supported:
         raise ArgumentTypeError(
             f"{name} is {spec.dtype}; expected one of {', '.join(supported)} (convert with astype)"
         )

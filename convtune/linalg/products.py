@@ -21,17 +21,21 @@ from convtune.linalg.operands import (
     check_dtype,
     check_out,
     flag,
+    no_room,
     running,
     with_rank,
     zeros,
 )
 from convtune.problem import Shape
 
+_ONE, _ZERO = 1.0, 0.0
+
 
 class _Product(NamedTuple):
     backend: Backend
     dtype: np.dtype[Any]
     shape: Shape
+    ready: bool  # both operands are stacks of one rank, and not empty
 
 
 @takes_foreign_arrays
@@ -41,19 +45,28 @@ def matmul(
     *,
     transpose_a: bool = False,
     transpose_b: bool = False,
-    alpha: complex = 1.0,
-    beta: complex = 0.0,
+    alpha: complex = _ONE,
+    beta: complex = _ZERO,
     out: Array | None = None,
 ) -> Array:
     """Return ``alpha * a @ b + beta * out``, by the rules of ``numpy.matmul``.
 
     A transpose swaps the last two axes. It does not conjugate, and leaves a vector as it is.
     """
+    first, second = describe(a, "a"), describe(b, "b")
+    if out is None and alpha is _ONE and beta is _ZERO and transpose_a is transpose_b is False:
+        backend, dtype, shape, ready = _resolve(first, second)
+        if ready:  # the usual call, for which each further step would be a share of the time
+            try:
+                with backend.active():
+                    result = backend.empty(shape, dtype)
+                    backend.algebra.matmul(a, b, result, alpha, beta, tf32_allowed(backend))
+            except MemoryError as error:
+                raise no_room(backend, "matmul", error) from error
+            return result
     transpose_a, transpose_b = flag(transpose_a, "transpose_a"), flag(transpose_b, "transpose_b")
     given = None if out is None else describe(out, "out")
-    backend, dtype, shape = _resolve(
-        describe(a, "a"), describe(b, "b"), given, transpose_a, transpose_b
-    )
+    backend, dtype, shape, _ = _resolve(first, second, given, transpose_a, transpose_b)
     alpha, beta = _scale(alpha, "alpha", dtype), _scale(beta, "beta", dtype)
     if out is not None:
         check_destination(out, None, 0)
@@ -62,15 +75,14 @@ def matmul(
     with running(backend, "matmul"):
         result = backend.empty(shape, dtype) if out is None else out
         left, right, target = as_stacks(a, b, result, transpose_a, transpose_b)
-        if out is not None and (backend.overlap(out, a) or backend.overlap(out, b)):
-            apart = backend.temporary(target.shape, dtype)
-            if beta:
-                backend.copy(apart, target)
-            multiply(backend, left, right, apart, alpha, beta, tf32_allowed(backend))
+        aliased = out is not None and (backend.overlap(out, a) or backend.overlap(out, b))
+        apart = backend.temporary(target.shape, dtype) if aliased else target
+        if aliased and beta:
+            backend.copy(apart, target)
+        multiply(backend, left, right, apart, alpha, beta, tf32_allowed(backend))
+        if aliased:
             backend.copy(target, apart)
-        else:
-            multiply(backend, left, right, target, alpha, beta, tf32_allowed(backend))
-    return result
+        return result
 
 
 def tf32_allowed(backend: Backend) -> bool:
@@ -123,9 +135,9 @@ def _scale(value: Any, name: str, dtype: np.dtype[Any]) -> complex:
 def _resolve(
     first: Description,
     second: Description,
-    out: Description | None,
-    transpose_a: bool,
-    transpose_b: bool,
+    out: Description | None = None,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
 ) -> _Product:
     a, b = Spec(*first), Spec(*second)
     check_dtype(a, "a", MULTIPLIED)
@@ -140,7 +152,8 @@ def _resolve(
     shape = (*broadcast_batch(a.shape, b.shape), *left[:-1], *right[1:])
     if out is not None:
         check_out(out, shape, a)
-    return _Product(a.backend, a.dtype, shape)
+    ready = len(a.shape) == len(b.shape) > 1 and 0 not in a.shape + b.shape
+    return _Product(a.backend, a.dtype, shape, ready)
 
 
 def _matrix(spec: Spec, name: str, transpose: bool) -> Shape:

@@ -26,7 +26,9 @@ class CpuAlgebra(Algebra):
         if beta or result.itemsize == 2:
             self._in_parts(partial(_accumulate, alpha, beta), result, unrepeated(a), unrepeated(b))
             return
-        np.matmul(a, b, out=result)
+        if a.ndim > 2 and b.shape[-3] == 1 and _one_tall_matrix(a, b, result):
+            a, b, result = [stack.reshape(-1, stack.shape[-1]) for stack in (a, b, result)]
+        np.matmul(a, b, result)
         if alpha != 1:
             result *= alpha
 
@@ -96,6 +98,12 @@ class CpuAlgebra(Algebra):
             return run(starts)
         threads = min(self.threads, len(starts))
         run_together([partial(run, starts[index::threads]) for index in range(threads)])
+
+
+def _one_tall_matrix(a: Array, b: Array, result: Array) -> bool:
+    """Tell whether the rows of a stack can meet one matrix in a single, much quicker, product."""
+    shared = prod(b.shape[:-2]) == 1 and a.shape[:-1] == result.shape[:-1]
+    return bool(shared and a.flags.c_contiguous and result.flags.c_contiguous)
 
 
 def _accumulate(alpha: complex, beta: complex, result: Array, a: Array, b: Array) -> None:

@@ -76,7 +76,7 @@ def matmul(
         if target is not result:
             backend.copy(result, target)
         return
-    starts = [backend.pointer(stack) for stack in ((b, a, result) if plan.swapped else stacks)]
+    starts = list(map(backend.pointer, (b, a, result) if plan.swapped else stacks))
     _Call(cublas, plan, alpha, beta).run(backend, starts, a.dtype.itemsize)
 
 
@@ -131,9 +131,10 @@ class _Call:
         return not any(value % alignment for value in (*starts, *steps))
 
     def _strided(self, starts: list[int], axis: Axis, itemsize: int) -> None:
-        strides = [(step // itemsize,) for step in axis.steps]
+        (a, b, c), (a_step, b_step, c_step) = starts, axis.steps
+        strides = (a_step // itemsize,), (b_step // itemsize,), (c_step // itemsize,)
         for first, count in batches(axis.size):
-            pointers = [at + first * step for at, step in zip(starts, axis.steps, strict=True)]
+            pointers = [a + first * a_step, b + first * b_step, c + first * c_step]
             self._gemm("gemm_strided_batched_ex", pointers, strides, (count,))
 
     def _through_pointers(self, backend: "CudaBackend", starts: list[int]) -> None:
@@ -160,10 +161,8 @@ class _Call:
         strides: Sequence[Shape] = ((), (), ()),
         count: Shape = (),
     ) -> None:
-        plan = self.plan
-        a, b, c = (
-            (pointer, plan.data_type, leading, *stride)
-            for pointer, leading, stride in zip(pointers, plan.leading, strides, strict=True)
-        )
-        options = (*count, plan.compute_type, GemmAlgo.DEFAULT)
-        self.cublas(routine, *plan.problem, self.alpha, *a, *b, self.beta, *c, *options)
+        plan, kind = self.plan, self.plan.data_type
+        (a, b, c), (lda, ldb, ldc), (a_stride, b_stride, c_stride) = pointers, plan.leading, strides
+        factors = (self.alpha, a, kind, lda, *a_stride, b, kind, ldb, *b_stride)
+        result = (self.beta, c, kind, ldc, *c_stride, *count)
+        self.cublas(routine, *plan.problem, *factors, *result, plan.compute_type, GemmAlgo.DEFAULT)
