@@ -69,14 +69,18 @@ def test_mixed_libraries_are_not_taken_for_an_unsupported_engine():
     ("dtype", "architecture"), list(zip(DTYPES, (75, 80, 90, 100), strict=True))
 )
 def test_nvrtc_compiles_every_kernel(dtype, architecture):
-    from cuda.bindings import nvrtc
-
     sources = [kernels.flag_not_finite(dtype), kernels.epilogue(dtype, None)]
     sources += [
         make(dtype, name)
         for make in (kernels.epilogue, kernels.activation_gradient)
         for name in ACTIVATIONS
     ]
+    assert_compiles(sources, architecture)
+
+
+def assert_compiles(sources, architecture):
+    from cuda.bindings import nvrtc
+
     options = [
         f"-I{installed('cuda_fp16.h').parent}".encode(),
         f"-arch=sm_{architecture}".encode(),

@@ -58,6 +58,11 @@ def test_every_view_of_every_operand(device, dtype, inner, beta):
         assert (device.host(a) == values[0]).all() and (device.host(b) == values[1]).all()
 
 
+def test_an_empty_sum_is_zero_in_every_matrix(device):
+    found = ct.matmul(device.array(random((2, 3, 0))), device.array(random((0, 5))))
+    check(device, found, np.zeros((2, 3, 5)))
+
+
 def test_strided_vectors_and_broadcast_views(device):
     a, v, row = random((3, 4, 4)), random((8,)), random((1, 4))
     check(device, ct.matmul(device.array(a), device.array(v)[::2]), a @ v[::2])

@@ -1,0 +1,83 @@
+"""The doubles and constants against nvmath and CuPy, and the kernels against NVRTC."""
+
+import inspect
+import re
+import sys
+from contextlib import suppress
+from enum import IntEnum
+from types import SimpleNamespace
+
+import pytest
+
+import convtune as ct
+from convtune.backends.cuda.cublas import binding, kernels
+from convtune.backends.cuda.runtime import Runtime
+from tests.cuda.test_headers import assert_compiles
+from tests.emulation.cublas import cuBLASError
+from tests.linalg.support import random
+
+pytestmark = pytest.mark.cudnn
+
+
+def parameters(function):
+    return list(inspect.signature(function).parameters)
+
+
+def test_the_cublas_double_has_the_real_signatures(gpu):
+    real = binding.load_library()
+    handling = ("create", "destroy", "set_stream", "set_math_mode")
+    ours = gpu.cublas.routines | {name: getattr(gpu.cublas, name) for name in handling}
+    assert len(ours) == 31
+    for name, double in ours.items():
+        assert parameters(double) == parameters(getattr(real, name)), name
+
+
+def test_the_real_error_has_a_status():
+    real = binding.load_library().cuBLASError
+    error = real.__new__(real)
+    with suppress(Exception):  # its text needs a driver
+        error.__init__(3)
+    assert error.status == cuBLASError(3).status
+
+
+def test_the_cusolver_double_has_the_real_signatures(gpu):
+    import cupy
+
+    assert len(gpu.runtime.cusolver.routines) == 12
+    for name, double in gpu.runtime.cusolver.routines.items():
+        declared = re.search(r"\((.*?)\)", getattr(cupy.cuda.cusolver, name).__doc__)[1]
+        assert parameters(double) == [part.split()[-1] for part in declared.split(",")], name
+
+
+def test_cusolver_gets_cupys_handle_first(monkeypatch):
+    import cupy
+
+    assert hasattr(cupy.cuda.Device, "cusolver_handle")
+    monkeypatch.setattr(cupy.cuda, "Device", lambda: SimpleNamespace(cusolver_handle=7))
+    monkeypatch.setattr(cupy.cuda.cusolver, "sgetrf", lambda *arguments: arguments)
+    assert Runtime().cusolver("sgetrf", 1, 2) == (7, 1, 2)
+
+
+def test_every_constant():
+    import nvmath
+
+    enums = [e for e in vars(binding).values() if isinstance(e, type) and IntEnum in e.__bases__]
+    assert len(enums) == 9
+    for ours in enums:
+        real = getattr(binding.load_library(), ours.__name__, None) or nvmath.CudaDataType
+        assert {m.name: m.value for m in ours} == {m.name: real[m.name] for m in ours}
+
+
+@pytest.mark.parametrize(("char", "architecture"), [("f", 75), ("d", 80), ("F", 90), ("D", 100)])
+def test_nvrtc_compiles_every_kernel(char, architecture):
+    assert_compiles([kernels.INDEXING, kernels.for_matrices(char)], architecture)
+
+
+def test_only_linear_algebra_needs_nvmath(gpu, monkeypatch):
+    monkeypatch.setitem(sys.modules, "nvmath.bindings", None)
+    gpu.gpus.__init__(gpu.runtime, gpu.cudnn)
+    x = gpu.array(random((1, 8, 8), "float32"))
+    with ct.settings(on_miss="heuristic"):
+        assert ct.conv_forward(x, x).shape == (1, 1, 1)
+    with pytest.raises(ct.DeviceError, match=r"needs nvmath-python.*extra"):
+        ct.matmul(x, x)
