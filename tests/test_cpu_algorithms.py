@@ -8,7 +8,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 import convtune as ct
 from convtune import backends
-from convtune.backends.cpu import threads
+from convtune.backends.cpu import openmp, threads
 from convtune.backends.cpu.candidates import ALGORITHMS
 from convtune.backends.cpu.runner import task_for
 from convtune.problem import PASSES
@@ -20,6 +20,14 @@ from tests.support import Case, assert_close, python, random, random_case
 @pytest.fixture
 def many_threads(monkeypatch):
     monkeypatch.setattr(backends.host(), "threads", 6)
+
+
+@pytest.fixture(params=["OpenMP's threads", "Python's threads"])
+def either_pool(request, monkeypatch):
+    if request.param == "Python's threads":
+        monkeypatch.setattr(openmp, "available", lambda: False)
+    elif not openmp.available():
+        pytest.skip("needs oneDNN")
 
 
 def applicable(case):
@@ -74,8 +82,7 @@ def test_the_reported_workspace_is_the_measured_peak(layer, pass_, dtype, order,
         plan = getattr(ct, f"plan_{pass_}")(
             first, second, *shape, algorithm=candidate.name, **options, **more
         )
-        if candidate.notes:  # these import or compute something on first use
-            plan(first, second, out=out)
+        plan(first, second, out=out)  # some import or compile something on first use
         tracemalloc.start()
         plan(first, second, out=out)
         peak = tracemalloc.get_traced_memory()[1]
@@ -94,14 +101,14 @@ def test_the_reported_workspace_is_the_measured_peak(layer, pass_, dtype, order,
 )
 def test_each_algorithm_competes_where_it_applies(layer, expected):
     offered = backends.host().candidates(Case("forward", *LAYERS[layer]).problem, "normal", 2**40)
-    assert {candidate.name.partition(":")[0] for candidate in offered} == expected
+    assert {candidate.name.partition(":")[0] for candidate in offered} - {"onednn"} == expected
 
 
 def test_a_pointwise_convolution_needs_no_workspace():
     assert Case("forward", *LAYERS["1x1"], order="NHWC").run(Cpu(), "gemm")[0].workspace == 0
 
 
-def test_threads_repeat_their_bits(many_threads):
+def test_threads_repeat_their_bits(many_threads, either_pool):
     case = Case("backward_filter", *LAYERS["3x3"])
     results = [case.run(Cpu(), "im2col:tile=128,threads=6x1")[1] for _ in range(3)]
     assert all(np.array_equal(results[0], other) for other in results[1:])
@@ -115,7 +122,7 @@ def own_blas():
     return {library.filepath for library in threads._blas_libraries()}
 
 
-def test_blas_is_limited_only_during_a_call():
+def test_blas_is_limited_only_during_a_call(either_pool):
     seen = []
 
     def nested():
@@ -128,7 +135,7 @@ def test_blas_is_limited_only_during_a_call():
         assert blas_threads() == {2}
 
 
-def test_an_error_in_a_helper_thread_reaches_the_caller():
+def test_an_error_in_a_helper_thread_reaches_the_caller(either_pool):
     with pytest.raises(ZeroDivisionError):
         threads.run_together([lambda: None, lambda: 1 / 0])
 
@@ -152,8 +159,12 @@ def test_a_stored_name_cannot_ask_for_more_threads_than_there_are():
         ct.plan_forward(x, x, algorithm="tap:tile=4,threads=999x9")
 
 
-def test_threads_work_in_a_forked_child_and_at_exit():
+@pytest.mark.parametrize("onednn", ["", "hidden"])
+def test_threads_work_in_a_forked_child_and_at_exit(onednn):
     code = """
+        if sys.argv[1]:
+            from convtune.backends.cpu import openmp
+            openmp.available = lambda: False
         import atexit, os, warnings
         from convtune import backends
         warnings.simplefilter("ignore", DeprecationWarning)
@@ -166,4 +177,16 @@ def test_threads_work_in_a_forked_child_and_at_exit():
         print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
         atexit.register(lambda: print(int(plan(x, w).sum())))
     """
-    assert python(code).split() == ["168", "168"]
+    assert python(code, onednn).split() == ["168", "168"]
+
+
+def test_a_first_convolution_after_the_main_thread_has_returned():
+    code = """
+        import threading
+        def late():
+            threading.main_thread().join()
+            x = np.ones((8, 16, 40, 40), "float32")
+            print(int(ct.conv_forward(x, x[:1, :, :3, :3]).max()))
+        threading.Thread(target=late).start()
+    """
+    assert python(code).strip() == "144"

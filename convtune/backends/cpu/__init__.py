@@ -5,7 +5,6 @@ import platform
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +13,10 @@ from numpy.typing import NDArray
 
 from convtune.backends.base import Array, Backend, Candidate, Operands
 from convtune.backends.cpu import candidates
-from convtune.backends.cpu.epilogue import finish, times_slope
+from convtune.backends.cpu.epilogue import finish_dense, times_slope
 from convtune.backends.cpu.lapack import CpuAlgebra
-from convtune.backends.cpu.threads import quietly, thread_count
+from convtune.backends.cpu.onednn.library import load
+from convtune.backends.cpu.threads import thread_count
 from convtune.dtypes import compute_dtype
 from convtune.problem import Problem, Shape
 from convtune.units import format_size
@@ -37,6 +37,7 @@ class CpuBackend(Backend):
             "threads": str(self.threads),
             "numpy": np.__version__,
             "blas": _blas(),
+            "onednn": ".".join(map(str, onednn.release)) if (onednn := load()) else "none",
         }
 
     def candidates(self, problem: Problem, effort: str, limit: int) -> Iterator[Candidate]:
@@ -90,18 +91,8 @@ class CpuBackend(Backend):
         return np.add.reduce(array, axes, np.float64).astype(array.dtype)
 
     def epilogue(self, problem: Problem, operands: Operands) -> None:
-        shape = problem.shapes[2]
-        dense = problem.in_memory(shape)
-        source, _, result, bias, z = operands[:5]
-        parts = operands._replace(
-            result=result.reshape(dense),
-            bias=None
-            if bias is None
-            else bias.reshape(problem.in_memory((1, -1) + (1,) * len(shape[2:]))),
-            z=None if z is None else z.reshape(dense),
-        )
-        values = source.reshape(dense).astype(compute_dtype(problem.dtype))
-        quietly(partial(finish, values, parts, problem.epilogue.activation, np.empty_like(values)))
+        values = operands.first.astype(compute_dtype(problem.dtype), order="C")
+        finish_dense(problem, operands._replace(first=values), np.empty_like(values), self.threads)
 
     @np.errstate(all="ignore")
     def activation_gradient(self, activation: str, saved: Array, dy: Array, result: Array) -> None:

@@ -1,13 +1,16 @@
 """Which algorithms, tile sizes and divisions among threads compete for a problem."""
 
+import itertools
 from collections.abc import Iterator
 from math import prod
 
+from convtune.backends.base import Candidate
 from convtune.backends.cpu.algorithm import Algorithm
 from convtune.backends.cpu.col2im import Col2im
 from convtune.backends.cpu.depthwise import Depthwise
 from convtune.backends.cpu.fft import Fft
 from convtune.backends.cpu.im2col import Im2col
+from convtune.backends.cpu.onednn import offers as onednn
 from convtune.backends.cpu.pointwise import Pointwise
 from convtune.backends.cpu.runner import Parameters, Runner, task_for
 from convtune.backends.cpu.tap import Tap
@@ -28,8 +31,10 @@ _WORK_PER_THREAD = 4_000_000
 _COST_OF_A_MOVE = 16
 
 
-def build(problem: Problem, name: str, threads: int) -> Runner:
+def build(problem: Problem, name: str, threads: int) -> Candidate:
     """Return a candidate by its name. An algorithm's name alone gives its likeliest parameters."""
+    if name.startswith("onednn:"):
+        return onednn.build(problem, name, threads)
     if name in ALGORITHMS:
         parameters = next(_parameters(ALGORITHMS[name], problem, threads, 1), None)
         if parameters is None:
@@ -45,24 +50,29 @@ def build(problem: Problem, name: str, threads: int) -> Runner:
     return Runner(problem, ALGORITHMS[parameters.algorithm], parameters)
 
 
-def candidates(problem: Problem, effort: str, limit: int, threads: int) -> Iterator[Runner]:
-    seen = set()
+def candidates(problem: Problem, effort: str, limit: int, threads: int) -> Iterator[Candidate]:
     fits = False
+    for candidate in itertools.chain(
+        onednn.offers(problem, effort, threads), _own(problem, effort, threads)
+    ):
+        fits = fits or candidate.workspace <= limit
+        yield candidate
+    if not fits:
+        yield _leanest(problem, limit, threads)
+
+
+def _own(problem: Problem, effort: str, threads: int) -> Iterator[Runner]:
+    seen, sizes = set(), 5 if effort == "exhaustive" else 2
     for algorithm in ALGORITHMS.values():
         task = task_for(algorithm, problem)
         if task is None or not algorithm.promising(task):
             continue
-        for parameters in _parameters(
-            algorithm, problem, threads, 5 if effort == "exhaustive" else 2
-        ):
+        for parameters in _parameters(algorithm, problem, threads, sizes):
             runner = Runner(problem, algorithm, parameters)
             # Tile sizes beyond the problem's own are one candidate.
             if (runner.family, runner.extent) not in seen:
                 seen.add((runner.family, runner.extent))
-                fits = fits or runner.workspace <= limit
                 yield runner
-    if not fits:
-        yield _leanest(problem, limit, threads)
 
 
 def _leanest(problem: Problem, limit: int, threads: int) -> Runner:

@@ -1,13 +1,18 @@
 """Scaling, bias and activations on NumPy arrays, in place, and the activations' slopes."""
 
 from collections.abc import Callable
+from functools import partial
 from math import pi, sqrt
 
 import numpy as np
 
 from convtune.backends.base import Operands
 from convtune.backends.cpu.algorithm import Floats
-from convtune.problem import Epilogue
+from convtune.backends.cpu.task import ceil_div, cuts
+from convtune.backends.cpu.threads import run_together
+from convtune.problem import NHWC, Epilogue, Problem
+
+_ELEMENTS_A_THREAD = 2**16
 
 
 def needs_spare(epilogue: Epilogue) -> bool:
@@ -30,6 +35,31 @@ def finish(values: Floats, parts: Operands, activation: str | None, spare: Float
         _ACTIVATIONS[activation](values, spare)
     if values is not parts.result:
         parts.result[...] = values
+
+
+def finish_dense(problem: Problem, parts: Operands, spare: Floats | None, threads: int) -> None:
+    """As ``finish``, for the whole of a dense result; the values are ``parts.first``."""
+    shape, last = problem.shapes[2], problem.order == NHWC
+    # Rows that have a bias each, or all of it, whichever way the channels lie.
+    rows = (-1, shape[1]) if last else (shape[0] * shape[1], -1)
+    values, result, z, scratch = (
+        None if array is None else array.reshape(rows)
+        for array in (parts.first, parts.result, parts.z, parts.first if spare is None else spare)
+    )
+    assert values is not None and result is not None and scratch is not None
+    bias = parts.bias
+    if bias is not None:
+        bias = bias.reshape(-1) if last else np.tile(bias.reshape(-1), shape[0])[:, None]
+
+    def job(run: slice) -> None:
+        own = values[run]
+        target = own if parts.first is parts.result else result[run]
+        own_bias = bias if bias is None or last else bias[run]
+        views = parts._replace(result=target, bias=own_bias, z=None if z is None else z[run])
+        finish(own, views, problem.epilogue.activation, scratch[run])
+
+    count = min(threads, 1 + values.size // _ELEMENTS_A_THREAD)
+    run_together([partial(job, run) for run in cuts(len(values), ceil_div(len(values), count))])
 
 
 def _relu(values: Floats, spare: Floats) -> None:

@@ -4,7 +4,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Executor, Future, wait
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
+from convtune.backends.cpu import openmp
 from convtune.forking import after_fork
 
 
@@ -65,7 +66,9 @@ _one_blas_thread = _OneBlasThread()
 
 
 @functools.cache
-def _pool() -> ThreadPoolExecutor:
+def _pool() -> Executor:
+    from concurrent.futures import ThreadPoolExecutor
+
     return ThreadPoolExecutor(max(1, thread_count() - 1), thread_name_prefix="convtune")
 
 
@@ -83,8 +86,10 @@ def run_together(jobs: Sequence[Callable[[], None]]) -> None:
     with _one_blas_thread:
         if len(jobs) == 1:
             return quietly(jobs[0])
+        if openmp.available():
+            return openmp.run_in_team([functools.partial(quietly, job) for job in jobs])
         futures: list[Future[None]] = []
-        # The pool refuses work once the interpreter has begun to exit.
+        # Once the interpreter has begun to exit, a pool can be neither imported nor given work.
         with suppress(RuntimeError):
             for job in jobs[1:]:
                 futures.append(_pool().submit(quietly, job))

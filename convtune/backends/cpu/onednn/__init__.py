@@ -1,0 +1,1 @@
+"""oneDNN's convolutions as candidates, where any oneDNN 3 is installed."""

@@ -1,0 +1,253 @@
+"""One oneDNN implementation, with the reorders around it, as a candidate.
+
+The batch goes through a few samples at a time, so that what is reordered stays in the caches
+and the workspace stays small.
+"""
+
+import re
+from collections import deque
+from ctypes import c_void_p
+from functools import partial
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from convtune.backends.base import Array, Candidate, Operands
+from convtune.backends.cpu import openmp
+from convtune.backends.cpu.epilogue import finish_dense, needs_spare
+from convtune.backends.cpu.onednn import primitives
+from convtune.backends.cpu.onednn.library import Argument, Library, check
+from convtune.backends.cpu.onednn.primitives import BIAS, SCRATCHPAD, SOURCE, TARGET, Operation
+from convtune.errors import UnsupportedError
+from convtune.problem import BACKWARD_FILTER, FORWARD, ROLES, Epilogue, Problem
+
+_NAME = re.compile(
+    r"onednn:([\w:+]{1,80}),order=(NCHW|NHWC|any),batch=([1-9]\d{0,11}),threads=([1-9]\d{0,3})",
+    re.ASCII,
+)
+_LINE = 64
+_IN_ORDER_STREAM = 1
+# Where a pointer is counted from: the two operands, the result, the bias or the workspace.
+_FIRST, _SECOND, _RESULT, _BIAS, _WORKSPACE = range(5)
+
+
+class Parameters(NamedTuple):
+    implementation: str
+    order: str  # of the activations that oneDNN's convolution sees
+    batch: int  # samples at a time
+    threads: int
+
+    @property
+    def name(self) -> str:
+        rest = f"order={self.order},batch={self.batch},threads={self.threads}"
+        return f"onednn:{self.implementation},{rest}"
+
+    @classmethod
+    def parse(cls, name: str) -> "Parameters":
+        match = _NAME.fullmatch(name)
+        if match is None:
+            raise UnsupportedError(f"{name!r} does not name a oneDNN implementation")
+        return cls(match[1], match[2], int(match[3]), int(match[4]))
+
+
+def applies(problem: Problem) -> bool:
+    # oneDNN has no float64 on the CPU, and counts elements of one sample in 32 bits.
+    small = max(prod(shape[1:]) for shape in problem.shapes) < 2**28
+    return problem.dtype != "float64" and not problem.flip and len(problem.x) > 2 and small
+
+
+def fuses_bias(problem: Problem) -> bool:
+    epilogue = problem.epilogue
+    return (
+        problem.pass_ == FORWARD
+        and problem.dtype == "float32"
+        and epilogue.bias
+        and not epilogue.alpha
+    )
+
+
+def describe(library: Library, problem: Problem, order: str, batch: int) -> Operation:
+    """Return oneDNN's first implementation. Its number of threads is that which is set now."""
+    part = problem._replace(x=(batch, *problem.x[1:]))
+    return primitives.convolution(library, part, order, fuses_bias(problem))
+
+
+class _Place(NamedTuple):
+    base: int
+    offset: int = 0
+    step: int = 0  # from one part of the batch to the next
+
+
+class _Step(NamedTuple):
+    operation: Operation
+    places: dict[int, _Place]
+
+
+class OnednnCandidate(Candidate):
+    def __init__(self, library: Library, problem: Problem, parameters: Parameters) -> None:
+        if problem.x[0] % parameters.batch:
+            raise UnsupportedError(f"{parameters.name} does not divide the batch")
+        self.library, self.problem, self.threads = library, problem, parameters.threads
+        self.name = parameters.name
+        self.family = f"onednn:{parameters.implementation}:{parameters.order}:{parameters.threads}"
+        self._part = problem._replace(x=(parameters.batch, *problem.x[1:]))
+        self._parts = problem.x[0] // parameters.batch
+        self._left = problem.epilogue._replace(
+            bias=problem.epilogue.bias and not fuses_bias(problem)
+        )
+        self._bytes = 0
+        self._idle: deque[_Launcher] = deque()
+        with openmp.limited(self.threads):
+            operation = describe(library, problem, parameters.order, parameters.batch)
+            while operation.implementation != parameters.implementation:
+                if not operation.advance():
+                    raise UnsupportedError(f"oneDNN has no {parameters.implementation} for this")
+            self._plan(operation)
+        self.workspace = self._bytes and self._bytes + _LINE
+
+    def _reserve(self, size: int) -> _Place:
+        place = _Place(_WORKSPACE, self._bytes)
+        self._bytes += -(-size // _LINE) * _LINE
+        return place
+
+    def _own(self, position: int) -> _Place:
+        filter_ = ROLES[self.problem.pass_][position] == "w"
+        return _Place(position, 0, 0 if filter_ else self._part.sizes[position])
+
+    def _plan(self, operation: Operation) -> None:
+        """Lay out the steps that run before the batch, for each part of it, and after it."""
+        problem, library = self._part, self.library
+        self.before: list[_Step] = []
+        self.each: list[_Step] = []
+        self.after: list[_Step] = []
+        places = {BIAS: _Place(_BIAS)} if fuses_bias(problem) else {}
+        roles, arguments = ROLES[problem.pass_], primitives.ARGUMENTS[problem.pass_]
+        for position in (_FIRST, _SECOND):
+            own = primitives.layout(library, problem, roles[position], problem.order, problem.dtype)
+            wanted, place = operation.layout(arguments[position]), self._own(position)
+            if not library.memory_desc_equal(own, wanted):
+                source, place = place, self._reserve(operation.size(arguments[position]))
+                step = _Step(
+                    primitives.reorder(library, own, wanted), {SOURCE: source, TARGET: place}
+                )
+                (self.each if source.step else self.before).append(step)
+            places[arguments[position]] = place
+        self.each.append(_Step(operation, places))
+        places[arguments[_RESULT]] = self._plan_result(
+            operation, roles[_RESULT], arguments[_RESULT]
+        )
+        steps = self.before + self.each + self.after
+        scratchpad = self._reserve(max(step.operation.size(SCRATCHPAD) for step in steps))
+        for step in steps:
+            if step.operation.size(SCRATCHPAD):
+                step.places[SCRATCHPAD] = scratchpad
+
+    def _plan_result(self, operation: Operation, role: str, argument: int) -> _Place:
+        """Return where the convolution writes. The epilogue wants float32, apart from z."""
+        problem, left, size = self._part, self._left, operation.size(argument)
+        self._count = prod(problem.shapes[_RESULT])
+        staged = left.beta or (left != Epilogue() and problem.dtype != "float32")
+        self._staged = self._reserve(4 * self._count) if staged else None
+        self._spare = self._reserve(4 * self._count * needs_spare(left))
+        place = self._staged or self._own(_RESULT)
+        dtype = "float32" if staged else problem.dtype
+        own = primitives.layout(self.library, problem, role, problem.order, dtype)
+        made = operation.layout(argument)
+        self._sums: tuple[int, int, int] | None = None
+        if problem.pass_ == BACKWARD_FILTER and self._parts > 1:
+            total, written = self._reserve(size), self._reserve(size)
+            self._sums = total.offset, written.offset, size // 4
+        elif self.library.memory_desc_equal(own, made):
+            return place
+        else:
+            total = written = self._reserve(size)
+        step = _Step(primitives.reorder(self.library, made, own), {SOURCE: total, TARGET: place})
+        (self.after if role == "w" else self.each).append(step)
+        return written
+
+    def run(self, operands: Operands, workspace: Array | None) -> None:
+        openmp.with_threads(self.threads, partial(self._run, operands, workspace))
+
+    def _run(self, operands: Operands, workspace: Array) -> None:
+        try:
+            launcher = self._idle.pop()
+        except IndexError:
+            launcher = _Launcher(self)
+        first, second, result, bias = operands[:4]
+        start = 0 if workspace is None else workspace.ctypes.data
+        shift = -start % _LINE
+        biases = 0 if bias is None else bias.ctypes.data
+        bases = first.ctypes.data, second.ctypes.data, result.ctypes.data, biases, start + shift
+        memory = workspace[shift:] if self._bytes else workspace
+        finishes = self._left != Epilogue()
+        launcher.run(launcher.before, bases, 0)
+        for part in range(self._parts):
+            launcher.run(launcher.each, bases, part)
+            if self._sums is not None:
+                _accumulate(memory, *self._sums, first=part == 0)
+            elif finishes and self.problem.pass_ != BACKWARD_FILTER:
+                self._finish(operands, memory, part)
+        launcher.run(launcher.after, bases, 0)
+        if finishes and self.problem.pass_ == BACKWARD_FILTER:
+            self._finish(operands, memory, 0)
+        self._idle.append(launcher)
+
+    def _finish(self, operands: Operands, memory: Array, part: int) -> None:
+        count, left = self._count, self._left
+        here = slice(part * count, (part + 1) * count)
+        result = operands.result.reshape(-1)[here]
+        values = result if self._staged is None else _floats(memory, self._staged.offset, count)
+        spare = _floats(memory, self._spare.offset, count) if needs_spare(left) else None
+        z = None if operands.z is None else operands.z.reshape(-1)[here]
+        parts = operands._replace(
+            first=values, result=result, z=z, bias=operands.bias if left.bias else None
+        )
+        finish_dense(self._part, parts, spare, self.threads)
+
+
+def _floats(memory: Array, offset: int, count: int) -> Array:
+    return memory[offset : offset + 4 * count].view(np.float32)
+
+
+@np.errstate(all="ignore")
+def _accumulate(memory: Array, total_at: int, part_at: int, count: int, first: bool) -> None:
+    """Both have oneDNN's layout, whatever that is, so they add element by element."""
+    total, part = _floats(memory, total_at, count), _floats(memory, part_at, count)
+    if first:
+        total[...] = part
+    else:
+        np.add(total, part, out=total)
+
+
+class _Launcher:
+    """The objects through which a run passes its pointers. It serves one run at a time."""
+
+    def __init__(self, candidate: OnednnCandidate) -> None:
+        library = self._library = candidate.library
+        self._stream = library.new("stream", "stream_create", library.engine, _IN_ORDER_STREAM)
+        self._memories: list[object] = []
+        stages = candidate.before, candidate.each, candidate.after
+        self.before, self.each, self.after = (list(map(self._bind, steps)) for steps in stages)
+
+    def _bind(self, step: _Step) -> "_Bound":
+        library, arguments, places = self._library, [], []
+        for role, place in step.places.items():
+            memory = library.new(
+                "memory", "memory_create", step.operation.layout(role), library.engine, None
+            )
+            self._memories.append(memory)
+            arguments.append(Argument(role, memory.pointer))
+            places.append((memory.pointer, *place))
+        return step.operation.primitive.pointer, (Argument * len(arguments))(*arguments), places
+
+    def run(self, steps: "list[_Bound]", bases: tuple[int, ...], part: int) -> None:
+        library, stream = self._library, self._stream.pointer
+        for primitive, arguments, places in steps:
+            for memory, base, offset, step in places:
+                library.memory_set_data_handle(memory, bases[base] + offset + part * step)
+            if status := library.primitive_execute(primitive, stream, len(places), arguments):
+                check(status, "a launch")
+
+
+_Bound = tuple[c_void_p, object, list[tuple[c_void_p, int, int, int]]]

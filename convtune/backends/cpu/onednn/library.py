@@ -1,0 +1,132 @@
+"""Finding oneDNN, and its C interface through ctypes."""
+
+import ctypes
+import functools
+import site
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from ctypes import POINTER, byref, c_char_p, c_int, c_int64, c_size_t, c_uint, c_void_p
+from pathlib import Path
+from typing import Any
+
+from convtune.errors import UnsupportedError
+
+_FILES = {"darwin": "libdnnl.3.dylib", "win32": "dnnl.dll"}
+_CPU_ENGINE = 1
+_OUT_OF_MEMORY = 1
+_P, _NEW = c_void_p, POINTER(c_void_p)
+
+# Every function returns a status, unless it is in _RESULTS.
+_ARGUMENTS: dict[str, list[Any]] = {
+    "version": [],
+    "engine_create": [_NEW, c_int, c_size_t],
+    "stream_create": [_NEW, _P, c_uint],
+    "stream_wait": [_P],
+    "memory_desc_create_with_strides": [_NEW, c_int, _P, c_int, _P],
+    "memory_desc_create_with_tag": [_NEW, c_int, _P, c_int, c_int],
+    "memory_desc_clone": [_NEW, _P],
+    "memory_desc_equal": [_P, _P],
+    "memory_desc_get_size": [_P],
+    "memory_create": [_NEW, _P, _P, _P],
+    "memory_set_data_handle": [_P, _P],
+    "primitive_attr_create": [_NEW],
+    "primitive_attr_set_scratchpad_mode": [_P, c_int],
+    "primitive_attr_set_fpmath_mode": [_P, c_int],
+    "convolution_forward_primitive_desc_create": [_NEW, _P, c_int, c_int, *[_P] * 9],
+    "convolution_backward_data_primitive_desc_create": [_NEW, _P, c_int, *[_P] * 9],
+    "convolution_backward_weights_primitive_desc_create": [_NEW, _P, c_int, *[_P] * 10],
+    "reorder_primitive_desc_create": [_NEW, *[_P] * 5],
+    "primitive_desc_next_impl": [_P],
+    "primitive_desc_query": [_P, c_int, c_int, POINTER(c_char_p)],
+    "primitive_desc_query_md": [_P, c_int, c_int],
+    "primitive_create": [_NEW, _P],
+    "primitive_execute": [_P, _P, c_int, _P],
+    **{
+        f"{kind}_destroy": [_P]
+        for kind in (
+            "stream",
+            "memory_desc",
+            "memory",
+            "primitive_attr",
+            "primitive_desc",
+            "primitive",
+        )
+    },
+}
+_RESULTS = {
+    "version": POINTER(c_int),
+    "memory_desc_get_size": c_size_t,
+    "primitive_desc_query_md": _P,
+}
+
+
+class Argument(ctypes.Structure):
+    _fields_ = (("role", c_int), ("memory", c_void_p))
+
+
+class Library:
+    """The functions are attributes, without their prefix."""
+
+    def __init__(self, native: ctypes.CDLL) -> None:
+        self.native = native
+        for name, arguments in _ARGUMENTS.items():
+            function = getattr(native, f"dnnl_{name}")
+            function.argtypes, function.restype = arguments, _RESULTS.get(name, c_int)
+            setattr(self, name, function)
+        self.release = tuple(self.version()[:3])
+        self.engine = c_void_p()
+        check(self.engine_create(byref(self.engine), _CPU_ENGINE, 0), "start")
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(name)
+
+    def new(self, kind: str, function: str, *arguments: Any) -> "Owned":
+        made = Owned(getattr(self, f"{kind}_destroy"))
+        check(getattr(self, function)(byref(made.pointer), *arguments), function)
+        return made
+
+
+class Owned:
+    """A native object that ctypes takes as its pointer, and that ends with its Python owner."""
+
+    def __init__(self, destroy: Any) -> None:
+        self.pointer = self._as_parameter_ = c_void_p()
+        self._destroy = destroy
+
+    def __del__(self, exiting: Any = sys.is_finalizing) -> None:
+        if self.pointer and not exiting():
+            self._destroy(self.pointer)
+
+
+def check(status: int, action: str) -> None:
+    if status == _OUT_OF_MEMORY:
+        raise MemoryError(f"oneDNN ran out of memory in {action}")
+    if status:
+        raise UnsupportedError(f"oneDNN refused {action}, with status {status}")
+
+
+def dims(values: Any) -> Any:
+    """oneDNN reads a whole array of its most dimensions."""
+    return (c_int64 * 12)(*values)
+
+
+def _places() -> Iterator[str]:
+    """Yield where a wheel or conda puts the library, then its name for the system to find."""
+    file = _FILES.get(sys.platform, "libdnnl.so.3")
+    for prefix in (sys.prefix, site.getuserbase()):
+        for folder in ("lib", "Library/bin"):
+            if (path := Path(prefix, folder, file)).exists():
+                yield str(path)
+    yield file
+
+
+@functools.cache
+def load() -> Library | None:
+    """Return oneDNN, or None where there is none that loads."""
+    for place in _places():
+        with suppress(OSError, AttributeError, UnsupportedError):
+            library = Library(ctypes.CDLL(place))
+            if library.release[0] == 3:
+                return library
+    return None

@@ -1,0 +1,120 @@
+"""Tensors' layouts, and convolutions and reorders between them, as oneDNN describes them."""
+
+import functools
+from ctypes import byref, c_char_p
+from typing import Any
+
+from convtune.backends.cpu.onednn.library import Library, Owned, check, dims
+from convtune.problem import (
+    BACKWARD_DATA,
+    BACKWARD_FILTER,
+    FORWARD,
+    NHWC,
+    Problem,
+    Shape,
+    dense_strides,
+)
+
+PLAIN, ANY = "plain", "any"  # the problem's own order, and whatever oneDNN likes
+SOURCE, TARGET, BIAS, SCRATCHPAD = 1, 17, 41, 80
+# oneDNN's numbers for each pass's two operands and its result.
+ARGUMENTS = {FORWARD: (1, 33, 17), BACKWARD_DATA: (145, 33, 129), BACKWARD_FILTER: (1, 145, 161)}
+
+_DATA_TYPES = {"float16": 1, "bfloat16": 2, "float32": 3}
+_ANY_FORMAT = _DIRECT = _USER_SCRATCHPAD = 1
+_STRICT_MATH = 0
+_TRAINING, _INFERENCE = 64, 96
+_QUERY_IMPLEMENTATION, _QUERY_ARGUMENT = 8, 255
+
+
+def layout(library: Library, problem: Problem, role: str, order: str, dtype: str) -> Owned:
+    """Describe x, w or y in an order: NCHW, NHWC or ``ANY``."""
+    shape: Shape = getattr(problem, role)
+    strides = dense_strides(shape, NHWC if order == ANY else order)
+    if role == "w" and problem.groups > 1:
+        filters = shape[0] // problem.groups
+        shape, strides = (problem.groups, filters, *shape[1:]), (filters * strides[0], *strides)
+    start = len(shape), dims(shape), _DATA_TYPES[dtype]
+    if order == ANY:
+        return library.new("memory_desc", "memory_desc_create_with_tag", *start, _ANY_FORMAT)
+    return library.new("memory_desc", "memory_desc_create_with_strides", *start, dims(strides))
+
+
+@functools.cache
+def _attributes(library: Library) -> Owned:
+    """The scratchpad is ours, so that it counts as workspace and threads can share a primitive."""
+    attributes = library.new("primitive_attr", "primitive_attr_create")
+    check(library.primitive_attr_set_scratchpad_mode(attributes, _USER_SCRATCHPAD), "a scratchpad")
+    # An environment variable could otherwise lower float32 to bfloat16.
+    check(library.primitive_attr_set_fpmath_mode(attributes, _STRICT_MATH), "strict arithmetic")
+    return attributes
+
+
+class Operation:
+    """A primitive's description. The primitive itself compiles code, so it waits for a run."""
+
+    def __init__(self, library: Library, function: str, *arguments: Any) -> None:
+        self.library = library
+        self._arguments = arguments  # moving on to the next implementation reads them again
+        self.description = library.new("primitive_desc", function, *arguments, _attributes(library))
+
+    @property
+    def implementation(self) -> str:
+        name = c_char_p()
+        self.library.primitive_desc_query(self.description, _QUERY_IMPLEMENTATION, 0, byref(name))
+        return (name.value or b"").decode()
+
+    def advance(self) -> bool:
+        """Move on to the next implementation, if there is one."""
+        return not self.library.primitive_desc_next_impl(self.description)
+
+    def layout(self, argument: int) -> Owned:
+        found = self.library.primitive_desc_query_md(self.description, _QUERY_ARGUMENT, argument)
+        return self.library.new("memory_desc", "memory_desc_clone", found)
+
+    def size(self, argument: int) -> int:
+        return int(self.library.memory_desc_get_size(self.layout(argument)))
+
+    @functools.cached_property
+    def primitive(self) -> Owned:
+        return self.library.new("primitive", "primitive_create", self.description)
+
+
+def reorder(library: Library, source: Owned, target: Owned) -> Operation:
+    engine = library.engine
+    return Operation(library, "reorder_primitive_desc_create", source, engine, target, engine)
+
+
+def convolution(library: Library, problem: Problem, order: str, bias: bool) -> Operation:
+    """Describe a pass in float32, with activations in ``order`` and the filter as oneDNN likes."""
+    x, y = (layout(library, problem, role, order, "float32") for role in "xy")
+    w = layout(library, problem, "w", ANY, "float32")
+    geometry = (
+        dims(problem.stride),
+        dims(step - 1 for step in problem.dilation),  # oneDNN counts the gaps
+        *map(dims, zip(*problem.padding, strict=True)),
+    )
+    vector = 1, dims(problem.w[:1]), _DATA_TYPES["float32"], dims([1])
+    b = library.new("memory_desc", "memory_desc_create_with_strides", *vector) if bias else None
+    kind = _INFERENCE if problem.pass_ == FORWARD else _TRAINING
+    forward = Operation(
+        library,
+        "convolution_forward_primitive_desc_create",
+        library.engine,
+        kind,
+        _DIRECT,
+        x,
+        w,
+        b,
+        y,
+        *geometry,
+    )
+    if problem.pass_ == FORWARD:
+        return forward
+    name, tensors = (
+        ("data", (x, w, y)) if problem.pass_ == BACKWARD_DATA else ("weights", (x, w, None, y))
+    )
+    function = f"convolution_backward_{name}_primitive_desc_create"
+    return Operation(
+        library, function, library.engine, _DIRECT, *tensors, *geometry, forward.description
+    )
