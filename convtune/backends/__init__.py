@@ -1,6 +1,5 @@
 """The devices, and the back end of each. A back end is imported when it is first used."""
 
-import functools
 import re
 import sys
 from typing import TYPE_CHECKING
@@ -11,14 +10,16 @@ from convtune.errors import ArgumentError, DeviceError
 if TYPE_CHECKING:
     from convtune.backends.cuda.system import Gpus
 
+_host: list[Backend] = []
 _gpus: "Gpus | None" = None
 
 
-@functools.cache
 def host() -> Backend:
-    from convtune.backends.cpu import CpuBackend
+    if not _host:
+        from convtune.backends.cpu import CpuBackend
 
-    return CpuBackend()
+        _host.append(CpuBackend())
+    return _host[0]  # the first, if threads have raced: a device is known by its identity
 
 
 def gpus() -> "Gpus":
@@ -27,7 +28,8 @@ def gpus() -> "Gpus":
     if _gpus is None:
         from convtune.backends.cuda.system import load
 
-        _gpus = load()
+        loaded = load()
+        _gpus = _gpus or loaded  # another thread may have been quicker
     return _gpus
 
 
