@@ -11,6 +11,7 @@ from convtune.problem import PASSES
 from convtune.tuning.choice import Measurement
 
 FORMAT = 1
+DATABASE_NAME = "cache.sqlite"
 _T = TypeVar("_T")
 _ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 _KINDS = {str: "text", int: "an integer", float: "a number", list: "a list", dict: "an object"}

@@ -12,9 +12,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from convtune.cache.codec import FORMAT
+from convtune.cache.codec import DATABASE_NAME, FORMAT
 
-FILE_NAME = "cache.sqlite"
 _SCHEMA = "CREATE TABLE IF NOT EXISTS entries (key TEXT PRIMARY KEY, value BLOB)"
 _ROWS = "SELECT CAST(key AS BLOB), CAST(value AS BLOB) FROM entries"
 _STORE = "INSERT OR REPLACE INTO entries VALUES (?, ?)"
@@ -69,7 +68,7 @@ class Database:
     """Its operations raise ``OSError``, whatever went wrong."""
 
     def __init__(self, folder: Path) -> None:
-        self.path = folder / FILE_NAME
+        self.path = folder / DATABASE_NAME
 
     @contextmanager
     def reading(self, wait: float) -> Iterator[Table | None]:
@@ -118,7 +117,7 @@ class Database:
     def _set_aside(self, identity: int | None, error: Exception, wait: float) -> RuinedError:
         if _identity(self.path) != identity:
             return RuinedError(f"{error}; another process has replaced the file")
-        ruin = self.path.with_name(f"{FILE_NAME}.damaged-{time.time_ns()}-{os.getpid()}")
+        ruin = self.path.with_name(f"{DATABASE_NAME}.damaged-{time.time_ns()}-{os.getpid()}")
         try:
             self.path.rename(ruin)
         except FileNotFoundError:

@@ -2,7 +2,7 @@
 
 from functools import reduce
 
-from convtune.cache.entry import Entry, merge, parts_of_key
+from convtune.cache.entry import Entry, count_environments, merge
 from convtune.cache.fit import same_hardware
 from convtune.cache.shared import Source, open_sources
 from convtune.cache.store import open_store
@@ -15,9 +15,10 @@ def lookup(key: str, settings: Settings, refresh: bool = False) -> Entry | None:
     sources = open_sources(settings.shared)
     found = _shared(sources, key)
     if sources and not found:
-        # The line that was wanted may be a damaged one, and then the user must hear of it.
+        # The line that was wanted may be out of order, or damaged: the user must hear of that.
         for source in sources:
             source.validate()
+        found = _shared(sources, key)
     found += [local] if local else []
     return reduce(merge, found) if found else None
 
@@ -32,7 +33,8 @@ def other_versions(entry: Entry, settings: Settings) -> list[Entry]:
     store = open_store(settings.cache_dir)
     environments = set(store.environments())
     for source in open_sources(settings.shared):
-        environments.update(other.environment for other in source.of_problem(entry.problem))
+        alike = (key for key in source.all_keys() if key.endswith(entry.problem))
+        environments.update(count_environments(alike))
     keys = (
         entry._replace(environment=environment).key
         for environment in sorted(environments)
@@ -47,5 +49,4 @@ def troubles(settings: Settings) -> list[str]:
 
 
 def _shared(sources: list[Source], key: str) -> list[Entry]:
-    problem = parts_of_key(key)[2] if sources else ""
-    return [entry for source in sources for entry in source.of_problem(problem) if entry.key == key]
+    return [entry for source in sources for entry in source.get(key)]

@@ -17,7 +17,7 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from convtune.cache.bundle import SQLITE_START, Bundle, check_size
-from convtune.cache.codec import printable
+from convtune.cache.codec import DATABASE_NAME, printable
 from convtune.errors import ArgumentError, CacheError, ConvtuneError
 
 SUFFIXES = (".jsonl", ".jsonl.gz")
@@ -87,7 +87,10 @@ class _Local(Place):
         if not self.is_folder():
             yield _open(self.location)
             return
-        for member in sorted(filter(_is_bundle, os.listdir(self.location))):
+        members = os.listdir(self.location)
+        if DATABASE_NAME in members:
+            yield ArgumentError(f"{self.name} is a cache; 'convtune export' makes a bundle of it")
+        for member in sorted(filter(_is_bundle, members)):
             path = os.path.join(self.location, member)
             try:
                 yield _open(path)

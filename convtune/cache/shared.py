@@ -1,14 +1,17 @@
 """The read-only sources of the ``shared`` setting. Each is fetched once in a process.
 
-A hit must not cost the parsing of a large bundle, so its lines are indexed by their problem and
-validated as they are used. Whatever needs more than that, such as a miss, validates them all.
+A hit must not cost the parsing of a large bundle, so its sorted lines are bisected, and each is
+validated as it is read. Whatever needs more than that, such as a miss, validates them all.
 """
 
 import os
-import re
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable
+from functools import cache
+from itertools import chain
+from typing import TypeVar
 
 from convtune.cache.bundle import Bundle
 from convtune.cache.entry import Entry
@@ -19,28 +22,34 @@ from convtune.notices import warn_once
 
 SOURCE_WAIT = 10.0  # seconds, for all sources together
 _FEW_LINES = 100  # a source with no more is validated whole at once
-_PROBLEM = re.compile(rb'"problem"\s*:\s*"([^"\\]*)"')
+_T = TypeVar("_T")
 
 
 class _Index:
-    """One bundle's lines, by their problem."""
+    """Finds a key's lines in one bundle. Raises ``ArgumentError`` on meeting a bad line."""
 
     def __init__(self, bundle: Bundle) -> None:
         self._bundle = bundle
-        self._keys: set[str] | None = None
-        self._numbers: dict[bytes, list[int]] = {}
-        for number, line in bundle.lines.items():
-            match = _PROBLEM.search(line)
-            problem = match[1] if match else bundle.entry(number).problem.encode()
-            self._numbers.setdefault(problem, []).append(number)
+        self._numbers = list(bundle.lines)
+        self._key_of = cache(lambda number: bundle.entry(number).key)
+        self._validated = False
 
-    def of_problem(self, problem: str) -> list[Entry]:
-        return [self._bundle.entry(number) for number in self._numbers.get(problem.encode(), ())]
+    def get(self, key: str) -> list[Entry]:
+        numbers = self._numbers
+        start = bisect_left(numbers, key, key=self._key_of)
+        end = bisect_right(numbers, key, start, key=self._key_of)
+        found = map(self._bundle.entry, numbers[start:end])
+        return [entry for entry in found if entry.key == key]
 
-    def all_keys(self) -> set[str]:
-        if self._keys is None:
-            self._keys = {self._bundle.entry(number).key for number in self._bundle.lines}
-        return self._keys
+    def validate(self) -> None:
+        """Read every line. That also finds those that some other tool has left out of order."""
+        if not self._validated:
+            self._numbers = sorted(self._numbers, key=self._key_of)
+            self._validated = True
+
+    def all_keys(self) -> list[str]:
+        self.validate()
+        return list(map(self._key_of, self._numbers))
 
 
 class Source:
@@ -69,27 +78,26 @@ class Source:
             self.awaited = True
         self._warn()
 
-    def of_problem(self, problem: str) -> Iterator[Entry]:
-        for index in self._indexes:
-            try:
-                yield from index.of_problem(problem)
-            except ArgumentError as error:
-                self._refuse(index, error)
-        self._warn()
+    def get(self, key: str) -> list[Entry]:
+        return list(chain.from_iterable(self._ask(lambda index: index.get(key))))
 
     def all_keys(self) -> set[str]:
-        return set().union(*self.validate())
+        return set().union(*self._ask(_Index.all_keys))
 
-    def validate(self) -> list[set[str]]:
-        """Drop each bundle that has a bad line, and return the keys of the others."""
-        keys = []
+    def validate(self) -> None:
+        self._ask(_Index.validate)
+
+    def _ask(self, question: Callable[[_Index], _T]) -> list[_T]:
+        """Ask each bundle, and drop for good any that proves to have a bad line."""
+        answers = []
         for index in self._indexes:
             try:
-                keys.append(index.all_keys())
+                answers.append(question(index))
             except ArgumentError as error:
-                self._refuse(index, error)
+                self._indexes = [other for other in self._indexes if other is not index]
+                self.troubles.append(str(error))
         self._warn()
-        return keys
+        return answers
 
     def _fetch(self) -> None:
         indexes, lines = [], 0
@@ -100,7 +108,7 @@ class Source:
                         raise found
                     index, lines = _Index(found), lines + len(found.lines)
                     if lines <= _FEW_LINES:
-                        index.all_keys()
+                        index.validate()
                     indexes.append(index)
                 except ConvtuneError as error:
                     self.troubles.append(str(error))
@@ -109,10 +117,6 @@ class Source:
         finally:
             self._indexes = indexes
             self._fetched.set()
-
-    def _refuse(self, index: _Index, error: ArgumentError) -> None:
-        self._indexes = [other for other in self._indexes if other is not index]
-        self.troubles.append(str(error))
 
     def _warn(self) -> None:
         if self.troubles:

@@ -11,6 +11,7 @@ from convtune.cache.places import without_secrets
 from convtune.cli.command import FELL_SHORT, Json
 from convtune.cli.output import complain, print_json, say
 from convtune.cli.upkeep import local_environments
+from convtune.errors import ArgumentError
 
 _TARGET = "The bundle to write, a path or a URL; gzip if it ends in .gz."
 
@@ -34,6 +35,8 @@ Folder = Annotated[
 
 def export(file: File, as_json: Json = False) -> None:
     """Write the local cache as a bundle."""
+    if config.current().cache_dir == config.OFF:
+        raise ArgumentError("cache_dir is off, so there is nothing to export; expected a folder")
     _print_written(cache.export(file), file, as_json)
 
 
