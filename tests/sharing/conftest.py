@@ -1,6 +1,7 @@
 import functools
 import os
 import threading
+from contextlib import suppress
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
@@ -40,7 +41,8 @@ def web(tmp_path):
         def do_GET(self):
             seen.requests.append((self.path, self.headers["Authorization"]))
             seen.answering.wait()
-            return self.send_error(503) if "broken" in self.path else super().do_GET()
+            with suppress(ConnectionError):  # the client may have given up
+                self.send_error(503) if "broken" in self.path else super().do_GET()
 
         def log_message(self, *arguments):
             pass
