@@ -88,7 +88,7 @@ def test_the_callers_number_of_threads_is_left_as_it_was():
     [
         "onednn:",
         "onednn:none,order=any,batch=1,threads=1",
-        "onednn:jit,order=any,batch=3,threads=1",
+        "onednn:jit,order=any,batch=0,threads=1",
     ],
 )
 def test_a_name_that_is_no_candidate(name):

@@ -23,7 +23,7 @@ from convtune.errors import UnsupportedError
 from convtune.problem import BACKWARD_FILTER, FORWARD, ROLES, Epilogue, Problem
 
 _NAME = re.compile(
-    r"onednn:([\w:+]{1,80}),order=(NCHW|NHWC|any),batch=([1-9]\d{0,11}),threads=([1-9]\d{0,3})",
+    r"onednn:([\w:+]{1,80}),order=(NCHW|NHWC|any),batch=(all|[1-9]\d{0,3}),threads=([1-9]\d{0,3})",
     re.ASCII,
 )
 _LINE = 64
@@ -35,12 +35,12 @@ _FIRST, _SECOND, _RESULT, _BIAS, _WORKSPACE = range(5)
 class Parameters(NamedTuple):
     implementation: str
     order: str  # of the activations that oneDNN's convolution sees
-    batch: int  # samples at a time
+    batch: int | None  # the most samples at a time; None for all, so that any batch size builds
     threads: int
 
     @property
     def name(self) -> str:
-        rest = f"order={self.order},batch={self.batch},threads={self.threads}"
+        rest = f"order={self.order},batch={self.batch or 'all'},threads={self.threads}"
         return f"onednn:{self.implementation},{rest}"
 
     @classmethod
@@ -48,7 +48,13 @@ class Parameters(NamedTuple):
         match = _NAME.fullmatch(name)
         if match is None:
             raise UnsupportedError(f"{name!r} does not name a oneDNN implementation")
-        return cls(match[1], match[2], int(match[3]), int(match[4]))
+        return cls(match[1], match[2], None if match[3] == "all" else int(match[3]), int(match[4]))
+
+    def samples(self, batch: int) -> int:
+        """Return the size of the equal parts into which a batch is cut."""
+        if self.batch is None:
+            return batch
+        return next(size for size in range(self.batch, 0, -1) if batch % size == 0)
 
 
 def applies(problem: Problem) -> bool:
@@ -67,10 +73,10 @@ def fuses_bias(problem: Problem) -> bool:
     )
 
 
-def describe(library: Library, problem: Problem, order: str, batch: int) -> Operation:
+def describe(library: Library, problem: Problem, parameters: Parameters) -> Operation:
     """Return oneDNN's first implementation. Its number of threads is that which is set now."""
-    part = problem._replace(x=(batch, *problem.x[1:]))
-    return primitives.convolution(library, part, order, fuses_bias(problem))
+    part = problem._replace(x=(parameters.samples(problem.x[0]), *problem.x[1:]))
+    return primitives.convolution(library, part, parameters.order, fuses_bias(problem))
 
 
 class _Place(NamedTuple):
@@ -86,20 +92,19 @@ class _Step(NamedTuple):
 
 class OnednnCandidate(Candidate):
     def __init__(self, library: Library, problem: Problem, parameters: Parameters) -> None:
-        if problem.x[0] % parameters.batch:
-            raise UnsupportedError(f"{parameters.name} does not divide the batch")
+        samples = parameters.samples(problem.x[0])
         self.library, self.problem, self.threads = library, problem, parameters.threads
         self.name = parameters.name
         self.family = f"onednn:{parameters.implementation}:{parameters.order}:{parameters.threads}"
-        self._part = problem._replace(x=(parameters.batch, *problem.x[1:]))
-        self._parts = problem.x[0] // parameters.batch
+        self._part = problem._replace(x=(samples, *problem.x[1:]))
+        self._parts = problem.x[0] // samples
         self._left = problem.epilogue._replace(
             bias=problem.epilogue.bias and not fuses_bias(problem)
         )
         self._bytes = 0
         self._idle: deque[_Launcher] = deque()
         with openmp.limited(self.threads):
-            operation = describe(library, problem, parameters.order, parameters.batch)
+            operation = describe(library, problem, parameters)
             while operation.implementation != parameters.implementation:
                 if not operation.advance():
                     raise UnsupportedError(f"oneDNN has no {parameters.implementation} for this")

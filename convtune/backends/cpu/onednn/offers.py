@@ -14,6 +14,9 @@ from convtune.problem import BACKWARD_FILTER, NHWC, ROLES, Problem
 # Below this many multiplications, starting threads costs more than they give.
 _WORK_FOR_THREADS = 200_000
 _BYTES_A_THREAD = 2**20  # of reordered activations, which should stay in its cache
+# The reference loops never win, and NumPy's GEMM serves as well as oneDNN's.
+_NEVER = re.compile(r"ref|\bgemm")
+_CHANNELS_LAST = re.compile("brg|brd")  # asked for any order, these would come a second time
 
 
 def build(problem: Problem, name: str, threads: int) -> OnednnCandidate:
@@ -31,7 +34,7 @@ def offers(problem: Problem, effort: str, threads: int) -> Iterator[OnednnCandid
         return
     if problem.multiplications < _WORK_FOR_THREADS:
         threads = 1
-    # Asked for "any", oneDNN does not offer its channels-last kernels, often the fastest.
+    # Asked for "any", oneDNN may not offer its channels-last kernels, often the fastest.
     for order in dict.fromkeys(
         [NHWC, ANY, problem.order] if effort == "exhaustive" else [NHWC, ANY]
     ):
@@ -46,34 +49,29 @@ def offers(problem: Problem, effort: str, threads: int) -> Iterator[OnednnCandid
 def _implementations(
     library: Library, problem: Problem, wanted: Parameters, effort: str
 ) -> list[str]:
-    names: list[str] = []
+    by_kind: dict[str, str] = {}
     most = 8 if effort == "exhaustive" else 2 if wanted.order == NHWC else 1
     with suppress(UnsupportedError), openmp.limited(wanted.threads):
-        operation = describe(library, problem, wanted.order, wanted.batch)
+        operation = describe(library, problem, wanted)
         while True:
-            # The reference loops never win, NumPy's GEMM serves as well as oneDNN's, and later
-            # kernels of one kind are for older CPUs.
             name = operation.implementation
-            kind = name.partition(":")[0]
-            if not re.search(r"ref|\bgemm", name) and not any(
-                n.startswith(f"{kind}:") for n in names
-            ):
-                names.append(name)
-            if len(names) == most or not operation.advance():
+            if not _NEVER.search(name) and (wanted.order == NHWC or not _CHANNELS_LAST.match(name)):
+                # Later kernels of one kind are for older CPUs.
+                by_kind.setdefault(name.partition(":")[0], name)
+            if len(by_kind) == most or not operation.advance():
                 break
-    return names
+    return list(by_kind.values())
 
 
-def _batches(problem: Problem, order: str, threads: int) -> list[int]:
+def _batches(problem: Problem, order: str, threads: int) -> list[int | None]:
     """Return how many samples to take at a time: what fits the caches, and the whole batch."""
     batch = problem.x[0]
     if order == problem.order and problem.dtype == "float32" and not problem.epilogue.beta:
-        return [batch]
+        return [None]
     sizes = dict(zip(ROLES[problem.pass_], problem.sizes, strict=True))
-    room = threads * _BYTES_A_THREAD * batch // (sizes["x"] + sizes["y"])
-    part = max(n for n in range(1, max(1, min(room, batch, 4096)) + 1) if batch % n == 0)
+    sample = (sizes["x"] + sizes["y"]) // batch
+    fitting = min(4096, max(1, threads * _BYTES_A_THREAD // sample))
+    part = Parameters("", order, fitting, threads).samples(batch)
     # Each part reads the whole filter, or for backward-filter adds to it.
     weight = 4 if problem.pass_ == BACKWARD_FILTER else 1
-    if weight * sizes["w"] * batch > (sizes["x"] + sizes["y"]) * part:
-        return [batch]
-    return list(dict.fromkeys([part, batch]))
+    return [None] if part == batch or weight * sizes["w"] > sample * part else [part, None]
