@@ -66,7 +66,7 @@ def findings(settings: Settings, every_search: bool = False) -> list[Finding]:
     order = {problem: number for number, problem in enumerate(known)}
     found: list[Finding] = []
     for entry in open_store(settings.cache_dir).entries():
-        own = list(_of_entry(entry, known, settings))
+        own = list(read_entry(entry, known, settings))
         found += own if every_search else sorted(own, key=lambda f: not f.allowed)[:1]
     return sorted(
         found, key=lambda f: (f.entry.environment, order.get(_named(f.problem), len(order)))
@@ -86,7 +86,8 @@ def _named(problem: Problem | None) -> Problem:
 _UNREAD = Problem("", (), (), "", "", (), (), ())
 
 
-def _of_entry(entry: Entry, known: dict[Problem, str], settings: Settings) -> Iterator[Finding]:
+def read_entry(entry: Entry, known: dict[Problem, str], settings: Settings) -> Iterator[Finding]:
+    """Yield an entry's searches, the widest first. It may be of any environment."""
     problem, limit = None, UNLIMITED
     with suppress(ArgumentError):
         problem = parse_problem(entry.pass_, entry.problem)

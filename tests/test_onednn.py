@@ -121,3 +121,10 @@ def test_without_onednn_the_rest_works():
         print(ct.backends.host().environment["onednn"], int(plan(x, x[:1, :, :3, :3]).max()))
     """
     assert python(code).split() == ["none", "144"]
+
+
+def test_read_only_operands():
+    x, w, _, _ = LAYER.data()
+    x.flags.writeable = w.flags.writeable = False
+    plan = ct.plan_forward(x, w, padding=1, algorithm=offered(LAYER)[0])
+    assert_close(plan(x, w), LAYER.expected())

@@ -14,10 +14,10 @@ from convtune.cache.collection import Collection
 from convtune.cache.entry import Entry
 from convtune.cache.fit import differences
 from convtune.cli.command import FELL_SHORT, Json
-from convtune.cli.output import brief, print_json, say
+from convtune.cli.output import print_json, say
 from convtune.errors import ArgumentError
+from convtune.findings import read_entry
 from convtune.problem import parse_problem
-from convtune.tuning.selection import stored_choice
 from convtune.units import format_size, format_time
 
 ONLY_A, ONLY_B, CHOICE, MEASUREMENTS, SAME = _CHANGES = (
@@ -86,7 +86,7 @@ def _compare(a: Entry | None, b: Entry | None) -> dict[str, Any]:
 def _side(entry: Entry | None) -> dict[str, Any] | None:
     if entry is None:
         return None
-    choices = (stored_choice(entry, search, config.current()) for search in entry.searches)
+    choices = (finding.chosen for finding in read_entry(entry, {}, config.current()))
     chosen = next(filter(None, choices), None)
     figures = {name: getattr(chosen, name, None) for name in ("algorithm", "time", "workspace")}
     return {"environment": dict(entry.environment), **figures}
@@ -101,7 +101,7 @@ def _lines(changed: list[dict[str, Any]]) -> Iterator[str]:
             yield printable(heading)
         problem = item["problem"]
         with suppress(ArgumentError):
-            problem = brief(parse_problem(item["pass"], problem))
+            problem = parse_problem(item["pass"], problem).brief
         yield printable(f"  {item['pass']} {problem}")
         yield from (printable(f"    {name}: {_choice(side)}") for name, side in sides.items())
 

@@ -51,10 +51,6 @@ def print_table(headers: list[str], rows: Iterable[list[str]], figures: int) -> 
     console().print(table)
 
 
-def brief(problem: Problem) -> str:
-    return problem.brief
-
-
 def variant(problem: Problem) -> str:
     """Return the batch, and whatever else tells a layer's problems apart."""
     fields = dict(field.split("=") for field in problem.brief.split())

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from convtune.backends.base import NONDETERMINISTIC, Array, Backend, Candidate, Operands
-from convtune.cache.entry import Entry, Search
+from convtune.cache.entry import Search
 from convtune.config import Settings
 from convtune.errors import ArgumentError, DeviceError, TuningError, UnsupportedError
-from convtune.problem import Problem, parse_problem
+from convtune.problem import Problem
 from convtune.tuning.choice import Measurement, automatic_limit, choose
 from convtune.units import format_size
 
@@ -72,17 +72,6 @@ def eligible(
     if settings.workspace_limit is None:  # the automatic limit never causes a miss
         limit = max(limit, min((m.workspace for m in table), default=0))
     return [m for m in table if m.workspace <= limit], limit
-
-
-def stored_choice(entry: Entry, search: Search, settings: Settings) -> Measurement | None:
-    """Return what the settings choose from a table of any environment, without building it."""
-    limit = settings.workspace_limit
-    if limit is None:
-        limit = UNLIMITED
-        with suppress(ArgumentError):
-            limit = automatic_limit(parse_problem(entry.pass_, entry.problem))
-    table, _ = eligible(search, entry.rejected, settings, limit)
-    return choose(table, settings.tolerance) if table else None
 
 
 def from_search(

@@ -6,7 +6,7 @@ and the workspace stays small.
 
 import re
 from collections import deque
-from ctypes import c_void_p
+from ctypes import addressof, c_char, c_void_p
 from functools import partial
 from math import prod
 from typing import NamedTuple
@@ -101,6 +101,7 @@ class OnednnCandidate(Candidate):
         self._left = problem.epilogue._replace(
             bias=problem.epilogue.bias and not fuses_bias(problem)
         )
+        self._finishes = self._left != Epilogue()
         self._bytes = 0
         self._idle: deque[_Launcher] = deque()
         with openmp.limited(self.threads):
@@ -180,12 +181,12 @@ class OnednnCandidate(Candidate):
         except IndexError:
             launcher = _Launcher(self)
         first, second, result, bias = operands[:4]
-        start = 0 if workspace is None else workspace.ctypes.data
+        start = 0 if workspace is None else _address(workspace)
         shift = -start % _LINE
-        biases = 0 if bias is None else bias.ctypes.data
-        bases = first.ctypes.data, second.ctypes.data, result.ctypes.data, biases, start + shift
-        memory = workspace[shift:] if self._bytes else workspace
-        finishes = self._left != Epilogue()
+        biases = 0 if bias is None else _address(bias)
+        bases = _address(first), _address(second), _address(result), biases, start + shift
+        finishes = self._finishes
+        memory = workspace[shift:] if self._bytes and (finishes or self._sums) else None
         launcher.run(launcher.before, bases, 0)
         for part in range(self._parts):
             launcher.run(launcher.each, bases, part)
@@ -193,7 +194,8 @@ class OnednnCandidate(Candidate):
                 _accumulate(memory, *self._sums, first=part == 0)
             elif finishes and self.problem.pass_ != BACKWARD_FILTER:
                 self._finish(operands, memory, part)
-        launcher.run(launcher.after, bases, 0)
+        if launcher.after:
+            launcher.run(launcher.after, bases, 0)
         if finishes and self.problem.pass_ == BACKWARD_FILTER:
             self._finish(operands, memory, 0)
         self._idle.append(launcher)
@@ -209,6 +211,13 @@ class OnednnCandidate(Candidate):
             first=values, result=result, z=z, bias=operands.bias if left.bias else None
         )
         finish_dense(self._part, parts, spare, self.threads)
+
+
+def _address(array: Array) -> int:
+    try:
+        return addressof(c_char.from_buffer(array))  # a quarter of the cost of ``array.ctypes``
+    except (TypeError, ValueError):  # read-only, or bfloat16
+        return int(array.ctypes.data)
 
 
 def _floats(memory: Array, offset: int, count: int) -> Array:
