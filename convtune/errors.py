@@ -44,6 +44,10 @@ class LaunchError(DeviceError):
     """One candidate failed as it ran."""
 
 
+class DeviceLostError(DeviceError):
+    """A fault has ended this process's use of a device."""
+
+
 class CacheWarning(UserWarning):
     """The cache cannot be read or written. Convolutions go on from memory."""
 

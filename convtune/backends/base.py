@@ -60,6 +60,7 @@ class Backend(ABC):
     total_memory: int
     algebra: "Algebra"
     has_tf32 = False
+    cache_size = 0  # the bytes that ``time_cold`` must overwrite to empty the device's cache
 
     @abstractmethod
     def candidates(self, problem: Problem, effort: str, limit: int) -> Iterator[Candidate]:
@@ -72,6 +73,17 @@ class Backend(ABC):
     @abstractmethod
     def time(self, run: Callable[[], None], repeats: int) -> float:
         """Return the seconds that ``repeats`` calls take together."""
+
+    def time_cold(self, run: Callable[[], None], repeats: int, scratch: Array) -> float:
+        """Like ``time``, where ``scratch`` may be overwritten to empty the cache before a call."""
+        return self.time(run, repeats)
+
+    def neighbours(self, problem: Problem, candidate: Candidate) -> Iterator[Candidate]:
+        """Yield the candidates that differ from this one in a single parameter."""
+        return iter(())
+
+    def require_alive(self) -> None:  # noqa: B027
+        """Raise ``DeviceLostError`` if a fault has left the device unusable in this process."""
 
     def active(self) -> AbstractContextManager[Any]:
         """Make this the current device. Every other method expects that it is."""

@@ -40,6 +40,7 @@ def plan(
     for name, reason in jobs.unresolved:
         complain("error", f"{name}: {reason}")
     planner, results = offline_planner(gpu), []
+    every_engine = settings.effort == "exhaustive"
     for job in on_device(jobs, planner.platform.capability >= 80, bool(settings.allow_tf32)):
         candidates = [
             {
@@ -48,7 +49,7 @@ def plan(
                 "workspace": built.workspace,
                 "notes": built.notes,
             }
-            for built in planner.candidates(job.problem, settings.effort == "exhaustive")
+            for built in planner.candidates(job.problem, every_engine, settings.workspace_limit)
             if settings.workspace_limit is None or built.workspace <= settings.workspace_limit
             if not (settings.deterministic and NONDETERMINISTIC in built.notes)
         ]

@@ -1,18 +1,20 @@
 """One search: which candidates to try, their verification, and their timing."""
 
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from itertools import zip_longest
 
+from convtune.backends import watch
 from convtune.backends.base import Backend, Candidate
 from convtune.cache.entry import VERIFIER, Entry, Rejection, Search
 from convtune.config import Settings
-from convtune.errors import LaunchError, TuningError, UnsupportedError
+from convtune.errors import DeviceLostError, LaunchError, TuningError, UnsupportedError
 from convtune.problem import Problem
 from convtune.tuning.choice import HEURISTIC, Measurement, choose
+from convtune.tuning.climb import climb
 from convtune.tuning.selection import limit_for, nothing_fits
-from convtune.tuning.timing import BUDGETS, measure
+from convtune.tuning.timing import BUDGETS, SCREENING, measure
 from convtune.tuning.trial import Trial
 
 # How many families of candidates an effort tries, and how many of each.
@@ -32,6 +34,7 @@ def search(
     ``others`` are this problem's entries under other library versions. Their best are timed too,
     since a new version's heuristics may no longer suggest a good engine that it still has.
     """
+    backend.require_alive()
     effort, limit = settings.effort or "normal", limit_for(backend, problem, settings)
     suggested = list(backend.candidates(problem, effort, limit))
     offered = [candidate for candidate in suggested if candidate.name not in known.rejected]
@@ -46,19 +49,27 @@ def search(
         fitting = [candidate for candidate in offered if candidate.workspace <= limit]
     if not fitting:
         raise nothing_fits(backend, problem, settings, offered)
-    coverage = None if len(fitting) == len(offered) else limit
     listed = shortlist(fitting, effort)
     entrants = _beside_leaders(backend, problem, listed, known, _best_of(others, settings), limit)
-    contest = _Contest(backend, problem, entrants + fitting)
+    contest = _Contest(backend, problem, entrants + fitting, limit)
     passed = [candidate for candidate in entrants if contest.verify(candidate)]
     # Where a whole shortlist is faulty, the rest of the list is better than an error.
     passed = passed or [c for c in fitting if c.name not in contest.faults and contest.verify(c)]
     measurements = measure(passed, contest.time, BUDGETS[effort], settings.tolerance)
+    if measurements and effort == "exhaustive":
+        table = {c: m for m in measurements for c in passed if c.name == m.algorithm}
+        if climbers := contest.climb(table, known.rejected, settings.tolerance):
+            # Those that lead after one quick look may have been lucky, so all start afresh.
+            finalists = [*table, *climbers]
+            measurements = measure(finalists, contest.time, BUDGETS[effort], settings.tolerance)
+    crashed, avoided = watch.findings()
     if not measurements:
-        reasons = "".join(f"\n  {name}: {reason}" for name, reason in contest.faults.items())
+        faults = contest.faults | crashed
+        reasons = "".join(f"\n  {name}: {reason}" for name, reason in faults.items())
         raise TuningError(f"every candidate failed for {problem} on {backend.name}:{reasons}")
-    skipped = tuple(sorted(contest.skipped.items()))
-    rejections = [Rejection(name, why, VERIFIER) for name, why in contest.wrong.items()]
+    coverage = limit if len(fitting) < len(offered) or contest.limited else None
+    skipped = tuple(sorted(s for s in (contest.skipped | avoided).items() if s[0] not in crashed))
+    rejections = [Rejection(name, why, VERIFIER) for name, why in (contest.wrong | crashed).items()]
     return Search(effort, coverage, tuple(measurements), skipped), rejections
 
 
@@ -129,9 +140,12 @@ def _beside_leaders(
 class _Contest:
     """Runs candidates on a trial, and keeps the reason for each that drops out."""
 
-    def __init__(self, backend: Backend, problem: Problem, candidates: list[Candidate]) -> None:
-        self._backend = backend
-        self._trial = Trial(backend, problem, max(c.workspace for c in candidates))
+    def __init__(
+        self, backend: Backend, problem: Problem, candidates: list[Candidate], limit: int
+    ) -> None:
+        self._backend, self._problem, self._limit = backend, problem, limit
+        self._trial = Trial(backend, problem, max(c.workspace for c in candidates), limit)
+        self.limited = False  # the limit has kept a neighbour out
         self.wrong: dict[str, str] = {}
         self.skipped: dict[str, str] = {}
 
@@ -141,18 +155,58 @@ class _Contest:
 
     def verify(self, candidate: Candidate) -> bool:
         try:
-            if fault := self._trial.fault(candidate):
-                self.wrong[candidate.name] = fault
+            with self._running(candidate):
+                if fault := self._trial.fault(candidate):
+                    self.wrong[candidate.name] = fault
         except (UnsupportedError, LaunchError) as error:
             self._skip(candidate, error)
         return candidate.name not in self.faults
 
     def time(self, candidate: Candidate, repeats: int) -> float | None:
         try:
-            return self._backend.time(self._trial.runner(candidate), repeats)
+            with self._running(candidate):
+                return self._trial.time(candidate, repeats)
         except (UnsupportedError, LaunchError) as error:
             self._skip(candidate, error)
             return None
+
+    def climb(
+        self, table: dict[Candidate, Measurement], rejected: frozenset[str], tolerance: float
+    ) -> list[Candidate]:
+        """Return those of the leaders' neighbours, and of theirs, that could be chosen."""
+
+        def neighbours(leader: Candidate) -> Iterator[Candidate]:
+            barred = rejected | self.faults.keys()
+            return (
+                c for c in self._backend.neighbours(self._problem, leader) if c.name not in barred
+            )
+
+        found = climb(table, neighbours, self._assess, tolerance)
+        leaders = _leaders((*table.values(), *found.values())) if found else set()
+        return [candidate for candidate in found if candidate.name in leaders]
+
+    def _assess(self, candidate: Candidate) -> Measurement | None:
+        if candidate.workspace > self._limit:
+            self.limited = True
+        elif self._trial.make_room(candidate.workspace) and self.verify(candidate):
+            return next(iter(measure([candidate], self.time, SCREENING, 0.0)), None)
+        return None
+
+    @contextmanager
+    def _running(self, candidate: Candidate) -> Iterator[None]:
+        """After an illegal access everything fails, and no later candidate must take the blame."""
+        with watch.attempting(watch.Step(candidate.name, candidate.family, runs=True)):
+            try:
+                yield
+            except Exception:
+                try:
+                    self._backend.require_alive()
+                except DeviceLostError as error:
+                    raise DeviceLostError(
+                        f"{error} as {candidate.name} ran {self._problem}; 'convtune warm "
+                        "--effort exhaustive' searches in another process, and skips what crashes"
+                    ) from error
+                raise
 
     def _skip(self, candidate: Candidate, error: Exception) -> None:
         self.skipped[candidate.name] = " ".join(str(error).split())[:200]

@@ -27,6 +27,7 @@ BUDGETS: Mapping[str, Budget] = {
     "normal": Budget(3, 15, 0.5),
     "exhaustive": Budget(5, 41, 5.0),
 }
+SCREENING = Budget(2, 2, 0.1)  # a first look at one candidate
 
 
 def measure(

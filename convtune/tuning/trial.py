@@ -29,9 +29,12 @@ def error_bound(problem: Problem) -> float:
 
 
 class Trial:
-    """One workspace serves all candidates, so tuning holds no more than the largest of them."""
+    """One workspace serves all candidates, so tuning holds no more than the largest of them.
 
-    def __init__(self, backend: Backend, problem: Problem, workspace: int) -> None:
+    It is also what the timer overwrites to empty a cache, for which it grows up to ``limit``.
+    """
+
+    def __init__(self, backend: Backend, problem: Problem, workspace: int, limit: int = 0) -> None:
         backend.require_memory(
             sum(problem.sizes) + problem.sizes[2] * problem.epilogue.beta + workspace
         )
@@ -50,6 +53,23 @@ class Trial:
         if epilogue.beta:  # a backward pass can only add to its own result
             z = self._operand(reference.z) if problem.pass_ == FORWARD else result
         self._operands = Operands(first, second, result, bias, z, alpha, beta)
+        self.make_room(min(backend.cache_size, limit))
+
+    def make_room(self, workspace: int) -> bool:
+        """Grow the workspace to this size, and tell whether there was memory for it."""
+        held, wanted = self._workspace.size, workspace + 2 * _GUARD
+        if wanted > held:
+            del self._workspace
+            self.backend.release_memory()  # a pool would keep it beside the new one
+            try:
+                self._workspace = self.backend.empty((wanted,), _BYTE)
+            except MemoryError:
+                self._workspace = self.backend.empty((held,), _BYTE)
+                return False
+        return True
+
+    def time(self, candidate: Candidate, repeats: int) -> float:
+        return self.backend.time_cold(self.runner(candidate), repeats, self._workspace)
 
     def runner(self, candidate: Candidate) -> Any:
         """Return a function that runs the candidate once."""

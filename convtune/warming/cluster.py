@@ -8,7 +8,7 @@ from typing import Any
 
 from convtune.errors import ArgumentError, DeviceError
 from convtune.warming.attempt import Device
-from convtune.warming.worker import Reply, Request, Server, Worker, WorkerError
+from convtune.warming.worker import Relay, Reply, Request, Server, Worker, WorkerError
 
 START_SECONDS = 120
 LOCAL = "local"
@@ -29,7 +29,8 @@ class RayWorker(Worker):
 
         place = NodeAffinitySchedulingStrategy(self._node["NodeID"], soft=False)
         # An actor runs one call at a time, so no two searches share a device.
-        server = self._ray.remote(Server).options(scheduling_strategy=place, **self._resources)
+        kind = Server if self._device == "cpu" else Relay
+        server = self._ray.remote(kind).options(scheduling_strategy=place, **self._resources)
         self._actor = server.remote(self._device)
         device: Device = self._get(self._actor.device.remote(), START_SECONDS)
         return device._replace(name=f"{device.name} on {self._node['NodeManagerAddress']}")

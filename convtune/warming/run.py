@@ -108,9 +108,11 @@ class Run:
         with ExitStack() as resources:
             if workers := self._workers(resources):
                 self._start(workers, resources)
+            elif self._may_crash(backend := pick_device(self._options.device)):
+                self._start([ProcessWorker(backend.name)], resources)
             else:
-                self._backend = pick_device(self._options.device)
-                self._add(Device.of(self._backend), [])
+                self._backend = backend
+                self._add(Device.of(backend), [])
             self._resources = resources.pop_all()
         return self
 
@@ -159,6 +161,11 @@ class Run:
             return resources.enter_context(cluster_workers(options.ray, options.device))
         gpus = backends.devices()[1:] if options.device == "all" else []
         return [ProcessWorker(name) for name in gpus]
+
+    def _may_crash(self, backend: Backend) -> bool:
+        """An exhaustive search of a GPU runs engines and knobs that cuDNN would never suggest."""
+        exhaustive = self._settings.effort == "exhaustive" and not self._options.check
+        return exhaustive and backend.name != "cpu"
 
     def _start(self, workers: list[Worker], resources: ExitStack) -> None:
         with ThreadPoolExecutor(len(workers)) as threads:

@@ -10,14 +10,17 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from convtune import backends
+from convtune.backends.watch import History, Step, Watch, watching
 from convtune.cache.entry import Entry
 from convtune.cache.store import open_store
 from convtune.config import OFF, Settings
 from convtune.problem import Problem
 from convtune.tuning import tuner
-from convtune.warming.attempt import TUNED, Device, Result, attempt
+from convtune.warming.attempt import FAILED, TUNED, Device, Result, attempt
 
 COMMAND = [sys.executable, "-c", "from convtune.warming.worker import main; main()"]
+MOST_CRASHES = 24  # of candidates, for one problem
+_KILLED = -9  # by a person, by us or for lack of memory: no candidate is to blame
 
 
 class Request(NamedTuple):
@@ -25,6 +28,7 @@ class Request(NamedTuple):
     settings: Settings
     action: str
     known: list[Entry]
+    history: History = History()
 
 
 class Reply(NamedTuple):
@@ -50,6 +54,9 @@ class Server:
         for entry in request.known:
             store.put(entry)
         result = attempt(self._backend, request.problem, settings, request.action)
+        if result.state == FAILED:
+            with self._backend.active():
+                self._backend.require_alive()
         if result.state != TUNED:
             return Reply(result)
         return Reply(result, tuner.entry_of(self._backend.environment, request.problem, settings))
@@ -70,9 +77,13 @@ class Worker(ABC):
 
 
 class ProcessWorker(Worker):
+    """When a candidate crashes the process, a new one searches again without that candidate."""
+
     def __init__(self, device: str) -> None:
         self._name = device
         self._process: subprocess.Popen[bytes] | None = None
+        self._suspect: Step | None = None
+        self._survivors: set[str] = set()
 
     def start(self) -> Device:
         # The child finds the packages where this process does.
@@ -83,8 +94,20 @@ class ProcessWorker(Worker):
         return device
 
     def serve(self, request: Request) -> Reply:
-        reply: Reply = self._exchange(request)
-        return reply
+        self._survivors = set()
+        while len(crashes := request.history.crashes) < MOST_CRASHES:
+            try:
+                reply: Reply = self._exchange(request)
+                return reply
+            except WorkerError as error:
+                if self._suspect is None:
+                    raise
+                crashes += ((self._suspect, " ".join(f"crashed: {error}".split())[:200]),)
+            request = request._replace(history=History(crashes, frozenset(self._survivors)))
+            self.stop()
+            self.start()
+        names = ", ".join(step.name for step, _ in crashes)
+        return Reply(Result(FAILED, reason=f"too many crashed on {request.problem}: {names}"))
 
     def stop(self) -> None:
         process = self._process
@@ -96,16 +119,39 @@ class ProcessWorker(Worker):
     def _exchange(self, message: object) -> Any:
         process = self._process
         assert process is not None and process.stdin is not None and process.stdout is not None
+        self._suspect = None
         try:
             pickle.dump(message, process.stdin)
             process.stdin.flush()
-            answer = pickle.load(process.stdout)
+            while isinstance(answer := pickle.load(process.stdout), Step | None):
+                self._note(answer)
         except (OSError, EOFError, ValueError, pickle.UnpicklingError):
             self.stop()
+            if process.returncode == _KILLED:
+                self._suspect = None
             raise WorkerError(f"its process ended with code {process.returncode}") from None
         if isinstance(answer, WorkerError):
             raise answer
         return answer
+
+    def _note(self, step: Step | None) -> None:
+        if step is None and self._suspect is not None and self._suspect.runs:
+            self._survivors.add(self._suspect.name)
+        self._suspect = step
+
+
+class Relay:
+    """A server whose device is in a child process, so that a crash does not end the server."""
+
+    def __init__(self, device: str) -> None:
+        self._worker = ProcessWorker(device)
+        self._device = self._worker.start()
+
+    def device(self) -> Device:
+        return self._device
+
+    def serve(self, request: Request) -> Reply:
+        return self._worker.serve(request)
 
 
 def main() -> None:
@@ -114,12 +160,18 @@ def main() -> None:
     with os.fdopen(os.dup(1), "wb", buffering=0) as replies, suppress(EOFError, BrokenPipeError):
         os.dup2(2, 1)  # what a library prints must not mix with the replies
         device = pickle.load(sys.stdin.buffer)
+
+        def send(message: object) -> None:
+            replies.write(pickle.dumps(message))
+
         try:
             server = Server(device)
-            replies.write(pickle.dumps(server.device()))
+            send(server.device())
             while True:
-                replies.write(pickle.dumps(server.serve(pickle.load(sys.stdin.buffer))))
+                request = pickle.load(sys.stdin.buffer)
+                with watching(Watch(request.history, send)):
+                    send(server.serve(request))
         except (EOFError, BrokenPipeError):
             raise
         except Exception as error:  # the CUDA context may be lost, so this process is done
-            replies.write(pickle.dumps(WorkerError(f"{type(error).__name__}: {error}")))
+            send(WorkerError(f"{type(error).__name__}: {error}"))

@@ -58,3 +58,49 @@ def test_unequal_padding_of_a_signal(device, pass_):
     check_every_candidate(
         device, Case(pass_, (2, 8, 20), (8, 8, 4), Geometry(((0, 3),), (1,), (1,)))
     )
+
+
+EPILOGUES = [{}, {"alpha": 0.5, "beta": 2.0}, {"beta": 1.0, "bias": True, "activation": "relu"}]
+PASSES_AND_EPILOGUES = [
+    (pass_, epilogue) for pass_ in PASSES for epilogue in EPILOGUES[: 2 + (pass_ == "forward")]
+]
+
+
+def check_form(device, case, prefix, limit=2**40):
+    """Check one candidate of each family in a form that only a GPU has."""
+    if device.name == "cpu":
+        return check_every_candidate(device, case)
+    with device.backend.active():
+        offered = list(device.backend.candidates(case.problem, "normal", limit))
+    names = {c.family: c.name for c in offered if prefix in c.name}
+    assert names
+    for name in names.values():
+        assert_close(case.run(device, name)[1], case.expected(), f"{name} on {case}")
+
+
+@pytest.mark.parametrize(("order", "filters", "after"), [("NHWC", 5, 1), ("NCHW", 8, 2)])
+@pytest.mark.parametrize(("pass_", "epilogue"), PASSES_AND_EPILOGUES)
+def test_padded_channels(device, pass_, epilogue, order, filters, after):
+    geometry = Geometry(((1, after), (1, 1)), (1, 2), (1, 1))
+    case = Case(pass_, (2, 3, 9, 8), (filters, 3, 3, 3), geometry, "float16", order, **epilogue)
+    check_form(device, case, "channels")
+
+
+@pytest.mark.parametrize(("order", "after"), [("NHWC", 1), ("NCHW", 2)])
+@pytest.mark.parametrize(("pass_", "epilogue"), PASSES_AND_EPILOGUES)
+def test_a_split_batch(device, pass_, epilogue, order, after):
+    geometry = Geometry(((1, after), (1, 1)), (1, 1), (1, 1))
+    case = Case(pass_, (6, 7, 9, 7), (8, 7, 3, 3), geometry, "float32", order, **epilogue)
+    check_form(device, case, "split", limit=0)
+
+
+@pytest.mark.parametrize(
+    ("x", "stride"), [((3, 6, 5, 4), 1), ((3, 6, 5, 4), 2), ((1, 6, 7), 3), ((4, 1, 2, 2, 2), 2)]
+)
+@pytest.mark.parametrize("order", ["NCHW", "NHWC"])
+@pytest.mark.parametrize(("pass_", "epilogue"), PASSES_AND_EPILOGUES)
+def test_1x1_as_a_product(device, pass_, epilogue, order, x, stride):
+    rank = len(x) - 2
+    geometry = Geometry.plain(rank, 0, stride)
+    case = Case(pass_, x, (5, x[1], *[1] * rank), geometry, "float16", order, **epilogue)
+    check_form(device, case, "gemm")

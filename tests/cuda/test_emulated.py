@@ -170,7 +170,7 @@ def test_the_limit_holds_during_tuning_and_the_memory_is_given_back(gpu):
     assert plan.workspace <= limit
     patterns_and_guards = 2**18 + 2**14
     assert gpu.memory.peak <= sum(posed.sizes) + limit + patterns_and_guards
-    assert (gpu.memory.used, gpu.runtime.releases) == (0, 1)
+    assert (gpu.memory.used, gpu.runtime.releases[-1]) == (0, 0)
 
 
 def test_when_the_workspace_does_not_fit_the_next_candidate_runs(gpu, cache_dir):
@@ -296,7 +296,7 @@ def test_dense_operands_are_not_copied(gpu, order):
 
 
 def test_a_misaligned_pointer_has_its_own_plan(gpu):
-    x, w = random((2, 3, 10, 9), "float16"), gpu.array(random((5, 3, 7, 7), "float16"))
+    x, w = random((2, 8, 10, 9), "float16"), gpu.array(random((8, 8, 7, 7), "float16"))
     ct.conv_forward(gpu.array(x), w)
     with counting() as grown:
         ct.conv_forward(view := gpu.misaligned(x), w)

@@ -69,7 +69,7 @@ def test_mixed_libraries_are_not_taken_for_an_unsupported_engine():
     ("dtype", "architecture"), list(zip(DTYPES, (75, 80, 90, 100), strict=True))
 )
 def test_nvrtc_compiles_every_kernel(dtype, architecture):
-    sources = [kernels.flag_not_finite(dtype), kernels.epilogue(dtype, None)]
+    sources = [kernels.DELAY, kernels.flag_not_finite(dtype), kernels.epilogue(dtype, None)]
     sources += [
         make(dtype, name)
         for make in (kernels.epilogue, kernels.activation_gradient)

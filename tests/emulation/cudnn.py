@@ -17,6 +17,7 @@ from convtune.backends.cuda.cudnn.engines import Target
 from convtune.backends.cuda.cudnn.models import describe
 from tests.emulation import graph as graphs
 from tests.emulation.memory import Region, meet
+from tests.emulation.runtime import LAUNCH_SECONDS
 
 _PROPERTIES = {
     Attr.ENGINEHEUR_OPERATION_GRAPH: Attr.ENGINEHEUR_DEVICEPROP,
@@ -33,6 +34,7 @@ class Launch(NamedTuple):
     stream: int
     thread: int
     pointers: dict
+    hot: bool  # its first operand is still in L2
 
 
 def modelled_time(launch):
@@ -45,6 +47,7 @@ class EmulatedCudnn:
         self.runtime, self.real = runtime, binding.load_library()
         self.launches = []
         self.time_of = modelled_time
+        self.host_time_of = lambda launch: LAUNCH_SECONDS
         self.status_of = lambda launch: Status.SUCCESS
         self.tamper = lambda launch, result, workspace: None
         self.descriptors = {}  # each live one's kind and attributes
@@ -162,6 +165,7 @@ class EmulatedCudnn:
             handle["stream"],
             handle["thread"],
             pointers,
+            self.runtime.read_from_l2(pointers["1"]),
         )
         self.launches.append(launch)
         if status := self.status_of(launch):
@@ -193,7 +197,8 @@ class EmulatedCudnn:
             self.tamper(launch, result, workspace)
 
         scratch = Region.of_bytes(workspace, launch.workspace)
-        self.runtime.enqueue(work, [scratch, *regions], self.time_of(launch))
+        seconds = self.time_of(launch), self.host_time_of(launch)
+        self.runtime.enqueue(work, [scratch, *regions], *seconds)
 
 
 def _through_c(name, function):

@@ -9,6 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+# Every search allocates a block as large as L2, and touching all of it would slow the tests.
+_MOST_POISONED = 2**23
+
 
 class DeviceArray:
     """The part of ``cupy.ndarray`` that launches nothing. Any other use of it is an error."""
@@ -80,7 +83,8 @@ class Memory:
         size = int(np.prod(shape, dtype=np.int64)) * np.dtype(dtype).itemsize
         if size > self.largest_block or self.used + size > self.capacity:
             raise MemoryError(f"out of memory allocating {size} bytes")
-        buffer = np.full(size + 512, 0xFF, np.uint8)
+        buffer = np.empty(size + 512, np.uint8)
+        buffer[:_MOST_POISONED] = 0xFF
         offset = -buffer.ctypes.data % 512
         pointer = buffer.ctypes.data + offset
         with self._lock:

@@ -5,12 +5,13 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from convtune.backends.cuda.runtime import Properties
+from convtune.backends.cuda.runtime import Interval, Properties
 from tests.emulation import kernels
 from tests.emulation.cublas import EmulatedCusolver
 from tests.emulation.memory import DeviceArray, Memory, Region
 
 KERNEL_SECONDS = 4e-6
+LAUNCH_SECONDS = 10e-6  # of the host, for each kernel
 
 
 class _Thread(threading.local):
@@ -19,7 +20,8 @@ class _Thread(threading.local):
         self.streams = {}
         self.contexts = set()
         self.graph = None
-        self.clock = None  # runs only between two events
+        self.clock = None  # when the device will be idle; it runs only during a timing
+        self.host_clock = 0.0
 
 
 class EmulatedRuntime:
@@ -30,8 +32,11 @@ class EmulatedRuntime:
         self.memory = Memory()
         self.thread = _Thread()
         self.copies = 0
-        self.releases = 0
+        self.releases = []  # the bytes in use at each
         self.launches = []
+        self.fault = None  # an error that has ended the context
+        self.written = 0  # bytes that fills have pushed through L2
+        self._read_at = {}
         self.cusolver = EmulatedCusolver(self)
 
     # What tests use in place of CuPy's own API.
@@ -55,8 +60,8 @@ class EmulatedRuntime:
         finally:
             self.thread.graph = None
 
-    def enqueue(self, work, regions, seconds=KERNEL_SECONDS):
-        """Run ``work`` on the regions, or record it; between two events, only count its time."""
+    def enqueue(self, work, regions, seconds=KERNEL_SECONDS, host_seconds=LAUNCH_SECONDS):
+        """Run ``work`` on the regions, or record it; during a timing, only count its time."""
         device = self.thread.device
 
         def step():
@@ -66,12 +71,22 @@ class EmulatedRuntime:
         if self.thread.graph is not None:
             self.thread.graph.append(step)
         elif self.thread.clock is not None:
-            self.thread.clock += seconds
+            self.thread.host_clock += host_seconds
+            self.thread.clock = max(self.thread.clock, self.thread.host_clock) + seconds
         else:
             step()
 
     def wait(self):
         assert self.thread.graph is None, "a synchronization has ruined the capture"
+        if self.fault:
+            raise RuntimeError(self.fault)
+
+    def read_from_l2(self, pointer):
+        """Note that a kernel reads a tensor, and tell whether the last read left it in L2."""
+        last, self._read_at[pointer] = self._read_at.get(pointer), self.written
+        return (
+            last is not None and self.written - last < self.models[self.thread.device].l2_mib << 20
+        )
 
     # The runtime's own methods.
 
@@ -80,9 +95,8 @@ class EmulatedRuntime:
 
     def properties(self, index):
         model = self.models[index]
-        return Properties(
-            model.name, model.capability, model.multiprocessors, model.memory_mib << 20
-        )
+        sizes = model.multiprocessors, model.memory_mib << 20, model.l2_mib << 20
+        return Properties(model.name, model.capability, *sizes)
 
     @contextmanager
     def use_device(self, index):
@@ -102,14 +116,21 @@ class EmulatedRuntime:
     def capturing(self):
         return self.thread.graph is not None
 
-    def elapsed(self, work):
+    def elapsed(self, prepare, work):
         self.wait()
-        self.thread.clock = 0.0
+        thread = self.thread
+        thread.clock = thread.host_clock = 0.0
         try:
+            prepare()
+            start = thread.clock
             work()
-            return self.thread.clock
+            # Rounded, so that the length of the delay leaves no trace in the last bits.
+            return Interval(round(thread.clock - start, 12), thread.host_clock > start)
         finally:
-            self.thread.clock = None
+            thread.clock = None
+
+    def synchronize(self):
+        self.wait()
 
     def locate(self, array):
         return array.device, Region.of(array).pointer
@@ -119,7 +140,7 @@ class EmulatedRuntime:
 
     def release_memory(self):
         self.wait()
-        self.releases += 1
+        self.releases.append(self.memory.used)
 
     def upload(self, host):
         self.wait()
@@ -139,6 +160,7 @@ class EmulatedRuntime:
     def fill_bytes(self, array, byte):
         assert array.values.flags.c_contiguous
         region = Region.of_bytes(Region.of(array).pointer, array.nbytes)
+        self.written += array.nbytes
         self.enqueue(lambda values: values.fill(byte), [region])
 
     def take(self, flat, indices):
@@ -160,6 +182,9 @@ class EmulatedRuntime:
 
     def launch(self, source, name, count, arguments):
         assert count > 0, "CUDA refuses an empty grid"
+        if name == "delay":
+            hertz = self.models[self.thread.device].clock_mhz * 1e6
+            return self.enqueue(lambda: None, [], int(arguments[0]) / hertz)
         self.launches.append(name)
         starts = [Region.of_bytes(pointer, 1) for pointer in kernels.pointers(arguments)]
         self.enqueue(lambda *checked: kernels.run(source, name, arguments), starts)

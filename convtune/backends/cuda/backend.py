@@ -3,7 +3,8 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
+from functools import cached_property
 from math import prod
 from typing import Any
 
@@ -11,15 +12,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convtune.backends.base import Array, Backend, Candidate, Operands
-from convtune.backends.cuda import kernels
+from convtune.backends.cuda import kernels, stopwatch
 from convtune.backends.cuda.convolution import CudnnCandidate
 from convtune.backends.cuda.cublas.algebra import CudaAlgebra
+from convtune.backends.cuda.cublas.binding import load_library as load_cublas
 from convtune.backends.cuda.cudnn.binding import Handle, cublas_version, version_text
 from convtune.backends.cuda.cudnn.engines import Target
 from convtune.backends.cuda.cudnn.errata import Platform
 from convtune.backends.cuda.cudnn.planner import Built, Planner, typical_scalars
+from convtune.backends.cuda.pointwise import GEMM, GemmCandidate
 from convtune.backends.cuda.runtime import Runtime
 from convtune.dtypes import compute_dtype
+from convtune.errors import DeviceError, DeviceLostError, UnsupportedError
 from convtune.problem import NHWC, Problem, Shape
 
 # Enough for every pass of a large network, and for the candidates of one search beside them.
@@ -31,7 +35,7 @@ class CudaBackend(Backend):
         self.runtime, self.cudnn, self.index = runtime, cudnn, index
         properties = runtime.properties(index)
         self.name = f"cuda:{index}"
-        self.total_memory = properties.total_memory
+        self.total_memory, self.cache_size = properties.total_memory, properties.l2_size
         self.has_tf32 = properties.capability >= 80
         self.platform = Platform(cudnn.cudnnGetVersion(), cublas_version(), properties.capability)
         self.environment = {
@@ -41,8 +45,15 @@ class CudaBackend(Backend):
             "cublas": ".".join(map(str, self.platform.cublas)),
         }
         self.algebra = CudaAlgebra(self, cublas)
+        self._cublas, self._lost = cublas, False
         self._local = threading.local()
         self._captured: dict[int, object] = {}
+
+    @cached_property
+    def has_cublas(self) -> bool:
+        with suppress(DeviceError):
+            return self._cublas is not None or load_cublas() is not None
+        return False
 
     @property
     def planner(self) -> Planner:
@@ -67,20 +78,35 @@ class CudaBackend(Backend):
         return built
 
     def candidates(self, problem: Problem, effort: str, limit: int) -> Iterator[Candidate]:
-        for built in self.planner.candidates(problem, every_engine=effort == "exhaustive"):
+        for built in self.planner.candidates(problem, effort == "exhaustive", limit):
             yield CudnnCandidate(self, problem, built)
+        with suppress(UnsupportedError):
+            yield GemmCandidate(self, problem)
+
+    def neighbours(self, problem: Problem, candidate: Candidate) -> Iterator[Candidate]:
+        if isinstance(candidate, CudnnCandidate):
+            for built in self.planner.neighbours(problem, candidate.name):
+                yield CudnnCandidate(self, problem, built)
 
     def build(self, problem: Problem, name: str) -> Candidate:
+        if name == GEMM:
+            return GemmCandidate(self, problem)
         return CudnnCandidate(
             self, problem, self.thread_plan(problem, name, *typical_scalars(problem))
         )
 
     def time(self, run: Callable[[], None], repeats: int) -> float:
-        def work() -> None:
-            for _ in range(repeats):
-                run()
+        return repeats * stopwatch.seconds(self.runtime, run, repeats, None)
 
-        return self.runtime.elapsed(work)
+    def time_cold(self, run: Callable[[], None], repeats: int, scratch: Array) -> float:
+        return repeats * stopwatch.seconds(self.runtime, run, repeats, scratch[: self.cache_size])
+
+    def require_alive(self) -> None:
+        try:
+            self.runtime.synchronize()
+        except RuntimeError as error:
+            self._lost = True
+            raise DeviceLostError(f"{self.name} has lost its CUDA context ({error})") from error
 
     def active(self) -> AbstractContextManager[Any]:
         return self.runtime.use_device(self.index)
@@ -94,7 +120,8 @@ class CudaBackend(Backend):
             self._captured[id(resource)] = resource
 
     def release_memory(self) -> None:
-        self.runtime.release_memory()
+        if not self._lost:  # it would fail, and hide the first error
+            self.runtime.release_memory()
 
     def pointer(self, array: Array) -> int:
         return self.runtime.locate(array)[1]

@@ -1,74 +1,81 @@
-"""A cuDNN plan, with the padding and the epilogue around it, as one candidate."""
+"""A cuDNN plan, with the copies that its form needs around it, as one candidate."""
 
-from math import prod
 from typing import TYPE_CHECKING
 
-from convtune.backends.base import Array, Candidate, Operands
+from convtune.backends.base import Array, Operands
+from convtune.backends.cuda import staging
+from convtune.backends.cuda.candidate import GpuCandidate
 from convtune.backends.cuda.cudnn.binding import CudnnError
 from convtune.backends.cuda.cudnn.graph import has_pointwise_nodes
 from convtune.backends.cuda.cudnn.planner import Built
 from convtune.dtypes import numpy_dtype
 from convtune.errors import LaunchError, UnsupportedError
-from convtune.problem import BACKWARD_DATA, Problem, memory_axes
+from convtune.problem import ROLES, Problem
 
 if TYPE_CHECKING:
     from convtune.backends.cuda.backend import CudaBackend
 
 
-class CudnnCandidate(Candidate):
+class CudnnCandidate(GpuCandidate):
     """It keeps the name, not the plan: plans belong to threads, and have alpha and beta in them."""
 
     def __init__(self, backend: "CudaBackend", problem: Problem, built: Built) -> None:
-        self.backend, self.problem, self.form = backend, problem, built.form
+        super().__init__(backend, problem, built.form.fused)
+        self.form, self.family = built.form, built.family
         self.name, self.notes, self.workspace = built.name, built.notes, built.workspace
-        self.family = f"{built.form.prefix}eng{built.config.engine}"
         self._dtype = numpy_dtype(problem.dtype)
-        self._reserved = built.form.reserved(problem)
-        epilogue = problem.epilogue
+        self._staged, self._reserved = built.form.staged(problem), built.form.reserved(problem)
         self._nodes = built.form.fused and has_pointwise_nodes(problem)
-        self._accumulates = built.form.fused and not self._nodes
-        self._own_epilogue = not built.form.fused and (
-            has_pointwise_nodes(problem) or epilogue.beta
+        self._part = built.form.part(problem)
+
+    def _convolve(self, operands: Operands, workspace: Array | None) -> None:
+        if self.form.parts == 1 and not self._reserved:
+            return self._launch(list(operands[:3]), operands, workspace)
+        copies = staging.carve(workspace, self._staged, self.problem.dtype)
+        for copy in copies[:2]:
+            if copy is not None:
+                self.backend.fill_bytes(copy, 0)
+        for index in range(self.form.parts):
+            self._run_part(index, self._share(operands, index), copies, workspace)
+
+    def _share(self, operands: Operands, index: int) -> Operands:
+        """Return one part of the batch. The filter belongs to every part."""
+        roles, parts = ROLES[self.problem.pass_], self.form.parts
+        first, second, result, z = (
+            array if array is None or role == "w" else array.reshape(parts, -1)[index]
+            for array, role in zip((*operands[:3], operands.z), (*roles, roles[2]), strict=True)
         )
+        return operands._replace(first=first, second=second, result=result, z=z)
 
-    def run(self, operands: Operands, workspace: Array | None) -> None:
-        backend = self.backend
-        if operands.z is not None:
-            operands = self._place_z(operands)
-        first, second, result = operands[:3]
-        if self.form.padded:
-            padded, interior = self._padded(workspace)
-            if self.problem.pass_ == BACKWARD_DATA:
-                self._launch([first, second, padded], operands, workspace)
-                backend.copy(result.reshape(interior.shape), interior)
-            else:
-                backend.fill_bytes(padded, 0)
-                backend.copy(interior, first.reshape(interior.shape))
-                self._launch([padded, second, result], operands, workspace)
+    def _run_part(
+        self, index: int, part: Operands, copies: list[Array | None], workspace: Array | None
+    ) -> None:
+        backend, arrays = self.backend, list(part[:3])
+        for position, copy in enumerate(copies[:2]):
+            if copy is not None:
+                interior = self._interior(copy, position)
+                backend.copy(interior, arrays[position].reshape(interior.shape))
+                arrays[position] = copy
+        result, summed = copies[2], self.form.sums_parts(self.problem)
+        if result is None or (summed and index == 0):
+            return self._launch(arrays, part, workspace)
+        self._launch([*arrays[:2], result], part, workspace)
+        if summed:
+            addition = Operands(result, None, part.result, z=part.result, beta=1.0)
+            backend.epilogue(self.problem.bare, addition)
         else:
-            self._launch([first, second, result], operands, workspace)
-        if self._own_epilogue:
-            backend.epilogue(self.problem, operands._replace(first=result, alpha=1.0))
+            interior = self._interior(result, 2)
+            backend.copy(part.result.reshape(interior.shape), interior)
 
-    def _place_z(self, operands: Operands) -> Operands:
-        """A convolution's beta reads the result. Everything else wants z apart from it."""
-        z, result = operands.z, operands.result
-        assert z is not None
-        if self._accumulates and z is not result:
-            self.backend.copy(result.reshape(-1), z.reshape(-1))
-        elif not self._accumulates and z is result:
-            operands = operands._replace(z=self.backend.temporary(z.shape, self._dtype))
-            self.backend.copy(operands.z, z)
-        return operands
-
-    def _padded(self, workspace: Array) -> tuple[Array, Array]:
-        """Return the padded x or dx, in the workspace, and the part of it that is not padding."""
-        problem = self.problem
-        shape = problem.in_memory(self.form.given(problem).x)
-        padded = workspace[: prod(shape) * self._dtype.itemsize].view(self._dtype).reshape(shape)
-        starts = (0, 0, *(before for before, _ in problem.padding))
-        axes = memory_axes(len(shape), problem.order)
-        return padded, padded[tuple(slice(starts[a], starts[a] + problem.x[a]) for a in axes)]
+    def _interior(self, copy: Array, position: int) -> Array:
+        """Return what is not padding in the copy of one of the pass's three tensors."""
+        part = self._part
+        shape = part.shapes[position]
+        starts = (0,) * len(shape)
+        if self.form.padded and ROLES[part.pass_][position] == "x":
+            starts = (0, 0, *(before for before, _ in part.padding))
+        axes = zip(part.in_memory(starts), part.in_memory(shape), strict=True)
+        return copy[tuple(slice(start, start + size) for start, size in axes)]
 
     def _launch(self, arrays: list[Array], operands: Operands, workspace: Array | None) -> None:
         backend = self.backend

@@ -90,6 +90,13 @@ extern "C" __global__ void flag_not_finite(
 }
 """
 
+DELAY = """
+extern "C" __global__ void delay(long long cycles) {
+  long long start = clock64();
+  while (clock64() - start < cycles) {}
+}
+"""
+
 
 @functools.cache
 def epilogue(dtype: str, activation: str | None) -> str:

@@ -20,6 +20,12 @@ class Properties(NamedTuple):
     capability: int  # 90 for sm_90
     multiprocessors: int
     total_memory: int
+    l2_size: int
+
+
+class Interval(NamedTuple):
+    seconds: float
+    host_was_late: bool  # the device began before all of the work was enqueued
 
 
 class Runtime:
@@ -39,7 +45,8 @@ class Runtime:
         found = self._cupy.cuda.runtime.getDeviceProperties(index)
         capability = 10 * found["major"] + found["minor"]
         name = found["name"].decode()
-        return Properties(name, capability, found["multiProcessorCount"], found["totalGlobalMem"])
+        sizes = found["multiProcessorCount"], found["totalGlobalMem"], found["l2CacheSize"]
+        return Properties(name, capability, *sizes)
 
     def use_device(self, index: int) -> AbstractContextManager[Any]:
         device: AbstractContextManager[Any] = self._cupy.cuda.Device(index)
@@ -57,15 +64,21 @@ class Runtime:
         # The legacy stream cannot capture, and asking it during another's capture is an error.
         return bool(stream.ptr > 1 and stream.is_capturing())
 
-    def elapsed(self, work: Callable[[], None]) -> float:
-        """Return the seconds that the device spends on what ``work`` enqueues."""
+    def elapsed(self, prepare: Callable[[], None], work: Callable[[], None]) -> Interval:
+        """Time on the device what ``work`` enqueues, behind what ``prepare`` does."""
         cuda = self._cupy.cuda
         start, end = cuda.Event(), cuda.Event()
+        prepare()
         start.record()
         work()
         end.record()
+        late = bool(start.done)
         end.synchronize()
-        return float(cuda.get_elapsed_time(start, end)) / 1000
+        return Interval(float(cuda.get_elapsed_time(start, end)) / 1000, late)
+
+    def synchronize(self) -> None:
+        """Wait for the stream. Once a kernel has faulted, this raises ``RuntimeError`` for ever."""
+        self._cupy.cuda.get_current_stream().synchronize()
 
     def locate(self, array: Array) -> tuple[int, int]:
         """Return an array's device and pointer."""

@@ -1,7 +1,7 @@
 """The engines that cuDNN offers for a graph, and execution plans made from their names."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from ctypes import byref, c_int64, c_void_p
 from typing import Any, NamedTuple
 
@@ -20,6 +20,8 @@ from convtune.problem import Problem
 # cuDNN's lists of knobs and notes grow with each version; no engine comes near these.
 _MOST_KNOBS = 32
 _MOST_NOTES = 64
+# A knob with few values mostly picks among kernels, whose order says nothing.
+_FEW_VALUES = 64
 _NAME = re.compile(r"eng(\d{1,9})((?:_k\d{1,4}=-?\d{1,15})*)", re.ASCII)
 
 
@@ -40,6 +42,22 @@ class Config(NamedTuple):
             raise UnsupportedError(f"{name!r} does not name a cuDNN engine")
         knobs = re.findall(r"_k(\d+)=(-?\d+)", match[2])
         return cls(int(match[1]), tuple((int(knob), int(value)) for knob, value in knobs))
+
+    def neighbours(self, ranges: dict[int, range]) -> Iterator["Config"]:
+        """Yield the configurations with one knob changed, whether or not they build."""
+        knobs = dict(self.knobs)
+        for knob, values in ranges.items():
+            for value in _worth_trying(values, knobs.get(knob)):
+                yield Config(self.engine, tuple(sorted((knobs | {knob: value}).items())))
+
+
+def _worth_trying(values: range, now: int | None) -> list[int]:
+    """Return all of a short range. Of a long one: its start, steps, doubling and halving."""
+    near: Sequence[int] = values
+    if len(values) > _FEW_VALUES:
+        at = values.start if now is None else now
+        near = [*values[:4], at - values.step, at + values.step, at // 2, at * 2]
+    return [value for value in dict.fromkeys(near) if value != now and value in values]
 
 
 class Target:
@@ -123,6 +141,20 @@ def engine_notes(engine: Descriptor) -> tuple[str, ...]:
     known = {note.value: note.name.lower() for note in Note}
     notes = engine.numbers(Attr.ENGINE_NUMERICAL_NOTE, Type.NUMERICAL_NOTE, _MOST_NOTES)
     return tuple(known.get(note, f"note_{note}") for note in sorted(notes))
+
+
+def knob_ranges(engine: Descriptor) -> dict[int, range]:
+    try:
+        return {
+            knob.number(Attr.KNOB_INFO_TYPE, Type.KNOB_TYPE): range(
+                knob.number(Attr.KNOB_INFO_MINIMUM_VALUE),
+                knob.number(Attr.KNOB_INFO_MAXIMUM_VALUE) + 1,
+                max(1, knob.number(Attr.KNOB_INFO_STRIDE)),
+            )
+            for knob in engine.descriptors(Attr.ENGINE_KNOB_INFO, Kind.KNOB_INFO, _MOST_KNOBS)
+        }
+    except CudnnError:
+        return {}
 
 
 def _read_config(result: Descriptor) -> Config:

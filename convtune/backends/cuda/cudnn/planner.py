@@ -6,56 +6,27 @@ Nothing here needs a device, so ``convtune plan`` and the back end share all of 
 import itertools
 from collections.abc import Iterator
 from contextlib import suppress
-from math import prod
 from typing import NamedTuple
 
+from convtune.backends import watch
 from convtune.backends.cuda.cudnn import errata
 from convtune.backends.cuda.cudnn.constants import Heuristic
-from convtune.backends.cuda.cudnn.engines import Config, ExecutionPlan, Graph, Target, engine_notes
-from convtune.backends.cuda.cudnn.graph import has_pointwise_nodes
-from convtune.dtypes import ITEMSIZE
+from convtune.backends.cuda.cudnn.engines import (
+    Config,
+    ExecutionPlan,
+    Graph,
+    Target,
+    engine_notes,
+    knob_ranges,
+)
+from convtune.backends.cuda.cudnn.forms import Form, channel_multiples
 from convtune.errors import UnsupportedError
-from convtune.problem import BACKWARD_DATA, FORWARD, Epilogue, Problem
+from convtune.problem import Problem
 
-# What follows the padded tensor in a workspace is aligned as a fresh allocation would be.
-_ALLOCATION_ALIGNMENT = 512
-
-
-class Form(NamedTuple):
-    """How much of the problem cuDNN is given."""
-
-    fused: bool = False  # the whole epilogue; else only alpha, and a kernel of ours does the rest
-    padded: bool = False  # a tensor padded by hand, which lies in the workspace
-
-    @property
-    def prefix(self) -> str:
-        return "fused:" * self.fused + "padded:" * self.padded
-
-    def given(self, problem: Problem) -> Problem:
-        """Return the problem that cuDNN sees."""
-        if not self.fused:
-            problem = problem._replace(epilogue=Epilogue(alpha=problem.epilogue.alpha))
-        if not self.padded:
-            return problem
-        axes = zip(problem.x[2:], problem.padding, strict=True)
-        x = (*problem.x[:2], *(size + sum(pair) for size, pair in axes))
-        return problem._replace(x=x, padding=((0, 0),) * len(problem.padding))
-
-    def reserved(self, problem: Problem) -> int:
-        """Return the bytes at the workspace's start that are ours, not cuDNN's."""
-        if not self.padded:
-            return 0
-        size = prod(self.given(problem).x) * ITEMSIZE[problem.dtype]
-        return -(-size // _ALLOCATION_ALIGNMENT) * _ALLOCATION_ALIGNMENT
-
-    def exists_for(self, problem: Problem) -> bool:
-        if not self.fused:
-            return True
-        if problem.pass_ == BACKWARD_DATA and self.padded:
-            return False  # beta would scale the padded copy
-        if has_pointwise_nodes(problem):
-            return problem.pass_ == FORWARD
-        return problem.epilogue.beta
+# Within the limit, a smaller workspace than this is not worth more launches.
+_WORTH_SPLITTING = 2**20
+_USUAL_PARTS = (2, 8)
+_MOST_PARTS = 256
 
 
 class Built(NamedTuple):
@@ -69,6 +40,15 @@ class Built(NamedTuple):
     def name(self) -> str:
         return self.form.prefix + self.config.name
 
+    @property
+    def family(self) -> str:
+        return _family(self.form, self.config)
+
+
+def _family(form: Form, config: Config) -> str:
+    split = "split:" * (form.parts > 1)
+    return f"{form._replace(parts=1).prefix}{split}eng{config.engine}"
+
 
 def typical_scalars(problem: Problem) -> tuple[float, float]:
     """Return an alpha and a beta to plan with before a call has given its own."""
@@ -80,17 +60,58 @@ class Planner:
         self.target = target
         self.platform = platform
 
-    def candidates(self, problem: Problem, every_engine: bool = False) -> Iterator[Built]:
-        """Yield all that builds and passes the filters: the heuristic's, then the fallbacks."""
+    def candidates(
+        self, problem: Problem, every_engine: bool = False, limit: int | None = None
+    ) -> Iterator[Built]:
+        """Yield all that builds and passes the filters, also what is beyond ``limit``.
+
+        First come the heuristic's and the fallbacks, then padded channels, then split batches.
+        """
         unequal = any(before != after for before, after in problem.padding)
-        found = False
-        for built in self._in_order(
-            problem, [Form(), Form(padded=True)][: 1 + unequal], every_engine
-        ):
-            found = True
+        forms = [Form(), Form(padded=True)][: 1 + unequal]
+        firsts: dict[str, Built] = {}
+        for built in self._in_order(problem, forms, every_engine):
+            firsts.setdefault(built.family, built)
             yield built
-        if not found and not unequal and any(map(any, problem.padding)):
-            yield from self._in_order(problem, [Form(padded=True)], every_engine)
+        if not firsts and not unequal and any(map(any, problem.padding)):
+            forms = [Form(padded=True)]
+            for built in self._in_order(problem, forms, every_engine):
+                firsts.setdefault(built.family, built)
+                yield built
+        wider = [f._replace(channels=n) for n in channel_multiples(problem) for f in forms]
+        yield from (
+            built
+            for built in self._in_order(problem, wider, every_engine)
+            if "tensor_core" in built.notes
+        )
+        for built in firsts.values():
+            yield from self._splits(problem, built, built.workspace if limit is None else limit)
+
+    def neighbours(self, problem: Problem, name: str) -> Iterator[Built]:
+        """Yield what builds and passes the filters with one knob of a candidate changed."""
+        form, rest = Form.parse(name)
+        config, graph = Config.parse(rest), self._graph(problem, form, *typical_scalars(problem))
+        for other in config.neighbours(knob_ranges(graph.engine(config.engine))):
+            with suppress(UnsupportedError):
+                yield self._plan(problem, form, graph, other)
+
+    def _splits(self, problem: Problem, whole: Built, limit: int) -> Iterator[Built]:
+        """Yield a plan on a few parts of the batch, and on the fewest that fit in the limit."""
+        if whole.workspace < _WORTH_SPLITTING and whole.workspace <= limit:
+            return
+        divisors = [n for n in range(2, _MOST_PARTS + 1) if problem.x[0] % n == 0]
+        usual = {next((n for n in divisors if n >= least), 0) for least in _USUAL_PARTS}
+        least = whole.workspace
+        for parts in divisors:
+            if parts in usual or least > limit:
+                with suppress(UnsupportedError):
+                    form = whole.form._replace(parts=parts)
+                    graph = self._graph(problem, form, *typical_scalars(problem))
+                    built = self._plan(problem, form, graph, whole.config)
+                    shrinks = parts in usual and built.workspace <= 0.75 * least
+                    if shrinks or built.workspace <= limit < least:
+                        least = built.workspace
+                        yield built
 
     def _in_order(self, problem: Problem, plain: list[Form], every_engine: bool) -> Iterator[Built]:
         graphs: dict[Form, Graph] = {}
@@ -111,23 +132,24 @@ class Planner:
                         yield self._plan(problem, form, graph, config)
 
     def build(self, problem: Problem, name: str, alpha: float, beta: float) -> Built:
-        rest = name.removeprefix("fused:")
-        form = Form(fused=rest != name, padded=rest.startswith("padded:"))
-        config = Config.parse(rest.removeprefix("padded:"))
+        form, rest = Form.parse(name)
+        config = Config.parse(rest)
         return self._plan(problem, form, self._graph(problem, form, alpha, beta), config)
 
     def _graph(self, problem: Problem, form: Form, alpha: float, beta: float) -> Graph:
-        if not form.exists_for(problem):
-            raise UnsupportedError("cuDNN has nothing to fuse in this problem")
+        if reason := form.objection(problem):
+            raise UnsupportedError(reason)
         return Graph(self.target, form.given(problem), alpha, beta if form.fused else 0.0)
 
     def _plan(self, problem: Problem, form: Form, graph: Graph, config: Config) -> Built:
         given = form.given(problem)
         if reason := errata.known_fault(self.platform, given, config.engine):
             raise UnsupportedError(reason)
-        engine = graph.engine(config.engine)
-        notes = engine_notes(engine) + errata.missing_notes(self.platform, given, config.engine)
-        if reason := errata.forbidden_note(problem, notes):
-            raise UnsupportedError(reason)
-        plan = ExecutionPlan(graph, engine, config)
+        step = watch.Step(form.prefix + config.name, _family(form, config), runs=False)
+        with watch.attempting(step):
+            engine = graph.engine(config.engine)
+            notes = engine_notes(engine) + errata.missing_notes(self.platform, given, config.engine)
+            if reason := errata.forbidden_note(problem, notes):
+                raise UnsupportedError(reason)
+            plan = ExecutionPlan(graph, engine, config)
         return Built(form, config, plan, notes, form.reserved(problem) + plan.workspace)
