@@ -139,6 +139,16 @@ class CudnnPeer:
         return Rival(result, partial(self._within, timer(call, wait)), workspace)
 
 
+def errors_of(
+    problem: Problem, t: dict[str, torch.Tensor], rivals: dict[str, Rival]
+) -> dict[str, float]:
+    exact = pytorch_call(problem, {name: tensor.double() for name, tensor in t.items()})
+    return {
+        name: float((r.result - exact).abs().max() / exact.abs().max())
+        for name, r in rivals.items()
+    }
+
+
 def compare(
     problem: Problem, device: str, peers: dict[str, CudnnPeer], rounds: int
 ) -> dict[str, Any]:
@@ -150,11 +160,7 @@ def compare(
     if not peers:
         rivals["pytorch"] = Rival(call(), timer(call), None)
     wait()
-    exact = pytorch_call(problem, {name: tensor.double() for name, tensor in t.items()})
-    errors = {
-        name: float((r.result - exact).abs().max() / exact.abs().max())
-        for name, r in rivals.items()
-    }
+    errors = errors_of(problem, t, rivals)
     return {
         "pass": problem.pass_,
         "problem": problem.key,
@@ -191,21 +197,26 @@ def print_summary(rows: list[dict[str, Any]]) -> None:
         print(f"Workspace of {name}: {total} in all, {most} at most")
 
 
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", type=Path, default=[_RESNET])
+def common_parser(description: str | None, rounds: int) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--device", default="auto")
-    parser.add_argument("--batch", type=int, nargs="+")
-    for name in ("dtype", "layout", "passes"):
-        parser.add_argument(f"--{name}", nargs="+")
-    parser.add_argument("--tolerance", type=float, default=0.1)
     parser.add_argument("--allow-tf32", action="store_true")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=rounds)
     parser.add_argument(
         "--seconds", type=float, default=float("inf"), help="begin no problem after this"
     )
     parser.add_argument("--cache-dir", default="off")
     parser.add_argument("--output", type=Path, help="a JSON file for every figure")
+    return parser
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = common_parser(__doc__, rounds=9)
+    parser.add_argument("workloads", nargs="*", type=Path, default=[_RESNET])
+    parser.add_argument("--batch", type=int, nargs="+")
+    for name in ("dtype", "layout", "passes"):
+        parser.add_argument(f"--{name}", nargs="+")
+    parser.add_argument("--tolerance", type=float, default=0.1)
     return parser.parse_args()
 
 

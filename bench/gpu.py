@@ -26,33 +26,24 @@ class Step(NamedTuple):
     output: str = "log.txt"
 
 
-def convolutions(folder: Path, dtype: str, layout: str, seconds: int) -> Step:
-    options = (
-        "--dtype",
-        dtype,
-        "--layout",
-        layout,
-        "--batch",
-        "32",
-        "--seconds",
-        str(seconds - 15),
-    )
-    output = ("--output", str(folder / f"convolution-{dtype}.json"))
-    return Step(
-        f"convolutions in {dtype}",
-        ("bench.convolution", "--device", "cuda:0", *options, *output),
-        seconds,
-    )
+def benchmark(name: str, folder: Path, seconds: int, *arguments: str) -> Step:
+    """The last 15 seconds are for the imports, and for the case that is under way."""
+    options = ("--device", "cuda:0", "--seconds", str(seconds - 15))
+    output = ("--output", str(folder / f"{name}.json"))
+    return Step(name, (f"bench.{name}", *arguments, *options, *output), seconds)
 
 
-def steps(folder: Path) -> list[Step]:
+def steps(folder: Path, workloads: list[Path]) -> list[Step]:
+    resnet = ("--batch", "32", "--layout", "NHWC")
     return [
-        Step("device", ("convtune", "doctor", "--device-json", "cuda:0"), 20, "device.json"),
-        Step("doctor", ("convtune", "doctor"), 45),
-        Step("tests", (*_PYTEST, "--ignore", _EVERY_CANDIDATE), 150),
-        convolutions(folder, "bfloat16", "NHWC", 75),
-        Step("tests of every candidate", (*_PYTEST, _EVERY_CANDIDATE), 100),
-        convolutions(folder, "float32", "NCHW", 75),
+        Step("device", ("convtune", "doctor", "--device-json", "cuda:0"), 10, "device.json"),
+        Step("doctor", ("convtune", "doctor"), 25),
+        Step("tests", (*_PYTEST, "--ignore", _EVERY_CANDIDATE), 110),
+        benchmark("targets", folder, 110, *map(str, workloads)),
+        Step("tests of every candidate", (*_PYTEST, _EVERY_CANDIDATE), 70),
+        benchmark("models", folder, 65, *resnet, "--autocast"),
+        benchmark("linalg", folder, 45),
+        benchmark("convolution", folder, 35, *resnet, "--dtype", "bfloat16"),
     ]
 
 
@@ -91,11 +82,13 @@ def main() -> int:
     parser.add_argument(
         "--only", nargs="+", metavar="WORD", help="run the steps whose names have one of these"
     )
+    parser.add_argument(
+        "--workloads", nargs="+", type=Path, default=[], help="for the targets, beside configs/"
+    )
     options = parser.parse_args()
     folder = options.output.resolve()
-    todo = [
-        step for step in steps(folder) if any(word in step.name for word in options.only or [""])
-    ]
+    every = steps(folder, [path.resolve() for path in options.workloads])
+    todo = [step for step in every if any(word in step.name for word in options.only or [""])]
     return int(set(run_all(todo, folder, LIMIT).values()) != {"passed"})
 
 
