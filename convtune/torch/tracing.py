@@ -39,14 +39,24 @@ def workload(model: nn.Module, /, *example_inputs: Any, **keyword_inputs: Any) -
         with torch.compiler.set_stance("force_eager"), mode, recorder:
             outputs = [y for y in _tensors_in(stand_in(*args, **kwargs)) if y.requires_grad]
             if outputs and copier.leaves and torch.is_grad_enabled():
-                ones = [torch.ones_like(y) for y in outputs]
-                torch.autograd.grad(outputs, copier.leaves, ones, allow_unused=True)
+                _backward(outputs, copier.leaves)
     except _NEEDS_VALUES as error:
         raise ArgumentError(
             f"the model's work depends on the values in its tensors ({error.func}); run it once "
             "with the setting record=FILE, and warm that file"
         ) from error
     return Workload.of_problems(recorder.found)
+
+
+def _backward(outputs: list[Tensor], leaves: list[Tensor]) -> None:
+    """Name the leaves where that is allowed, so that no real tensor gets a fake gradient."""
+    ones = [torch.ones_like(y) for y in outputs]
+    try:
+        torch.autograd.grad(outputs, leaves, ones, retain_graph=True, allow_unused=True)
+    except RuntimeError as error:
+        if "use_reentrant" not in str(error):  # the older kind of checkpoint
+            raise
+        torch.autograd.backward(outputs, ones)
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:

@@ -12,6 +12,7 @@ from tests.support import counting
 torch = pytest.importorskip("torch")
 
 from torch import nn  # noqa: E402
+from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 from convtune.torch import conv1d, convert, kernel, workload  # noqa: E402
 from tests.interop.networks import batch, small_network  # noqa: E402
@@ -88,6 +89,18 @@ def test_what_was_warmed_from_a_saved_workload_hits(place, request, tmp_path):
     with ct.settings(on_miss="error"), counting() as grown:
         model(x).sum().backward()
     assert grown.hits == 8
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointed_layers(reentrant, monkeypatch):
+    class Checkpointed(nn.Sequential):
+        def forward(self, x):
+            return checkpoint(self[1], self[0](x), use_reentrant=reentrant)
+
+    model, x = Checkpointed(nn.Conv2d(3, 3, 1), small_network()), batch()[0]
+    found = {job.problem for job in workload(model, x)}
+    assert all(parameter.grad is None for parameter in model.parameters())
+    assert found == problems_met(monkeypatch, model, x)
 
 
 def test_models_that_cannot_be_traced_say_what_to_do():
