@@ -1,9 +1,19 @@
 """convtune in PyTorch: functions with autograd, ``convert`` for models, and their ``workload``."""
 
-from importlib.util import find_spec
+from convtune import installation as _installation
 
-if find_spec("torch") is None:
-    raise ImportError("convtune.torch needs PyTorch 2.11 or later: pip install torch")
+try:
+    import torch as _torch
+except ImportError as _error:
+    raise ImportError(
+        f"convtune.torch needs PyTorch ({_installation.first_line(_error)}); "
+        f"{_installation.remedy('torch')}"
+    ) from _error
+if _torch.__version__ < "2.11":  # it compares as a version, not as text
+    raise ImportError(
+        f"convtune.torch needs PyTorch 2.11 or later, not {_torch.__version__}; "
+        f"{_installation.remedy('torch')}"
+    )
 
 from convtune.torch.conversion import ConversionWarning, convert
 from convtune.torch.functional import (

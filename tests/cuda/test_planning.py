@@ -51,7 +51,7 @@ def test_every_problem_of_configs_plans_and_rebuilds(config, gpu_model):
 @pytest.mark.parametrize("gpu_model", MODELS)
 def test_every_model_dtype_order_and_pass(gpu_model, dtype):
     if gpu_model == "b200" and load_library().cudnnGetVersion() < 91900:
-        with pytest.raises(DeviceError, match=r"sm_100.*upgrade to 9\.19"):
+        with pytest.raises(DeviceError, match=r"sm_100.*upgrade.*>=9\.19"):
             offline_planner(gpu_model)
         return
     planner = offline_planner(gpu_model)

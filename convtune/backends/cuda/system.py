@@ -3,8 +3,9 @@
 import functools
 from typing import Any
 
+from convtune import installation
 from convtune.backends.cuda.backend import CudaBackend
-from convtune.backends.cuda.cudnn.binding import INSTALL_HINT, load_library
+from convtune.backends.cuda.cudnn.binding import load_library
 from convtune.backends.cuda.runtime import Runtime
 from convtune.errors import DeviceError
 
@@ -23,19 +24,15 @@ def load() -> Gpus:
     """Return the GPUs, or raise ``DeviceError`` that says what is missing."""
     try:
         runtime = Runtime()
-    except ImportError as error:
+    except Exception as error:  # half an installation can fail in any way
+        reason = installation.first_line(error)
         raise DeviceError(
-            f"CuPy cannot be imported ({_first_line(error)}); {INSTALL_HINT}"
+            f"CuPy cannot be imported ({reason}); {installation.cuda_remedy()}"
         ) from error
     try:
-        runtime.device_count()
+        if not runtime.device_count():
+            raise RuntimeError("the driver lists none")
     except RuntimeError as error:
-        raise DeviceError(
-            f"no GPU was found ({_first_line(error)}); check that nvidia-smi shows one, and that "
-            "the driver is recent enough for the CUDA version of the installed extra"
-        ) from error
+        reason = installation.first_line(error)
+        raise DeviceError(f"no GPU was found ({reason}); {installation.driver_remedy()}") from error
     return Gpus(runtime, load_library())
-
-
-def _first_line(error: Exception) -> str:
-    return next((line for line in str(error).splitlines() if line.strip("= ")), "")

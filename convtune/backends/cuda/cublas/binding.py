@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from convtune.backends.cuda.cudnn.binding import INSTALL_HINT
+from convtune import installation
 from convtune.backends.cuda.runtime import Runtime
 from convtune.errors import DeviceError, OutOfMemoryError
 
@@ -72,8 +72,9 @@ def load_library() -> Any:
     try:
         from nvmath.bindings import cublas
     except ImportError as error:
+        reason, remedy = installation.first_line(error), installation.cuda_remedy()
         raise DeviceError(
-            f"linear algebra on a GPU needs nvmath-python ({error}); {INSTALL_HINT}"
+            f"linear algebra on a GPU needs nvmath-python ({reason}); {remedy}"
         ) from error
     return cublas
 

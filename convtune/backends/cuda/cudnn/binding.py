@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from ctypes import POINTER, byref, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from typing import Any
 
+from convtune import installation
 from convtune.backends.cuda.cudnn.constants import Attr, Kind, Status, Type
 from convtune.errors import DeviceError, OutOfMemoryError
 
@@ -49,7 +50,6 @@ _NO_MEMORY = (
     Status.INTERNAL_ERROR_HOST_ALLOCATION_FAILED,
     Status.INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED,
 )
-INSTALL_HINT = "install convtune with its extra cu13 or cu12, whichever your driver supports"
 
 Attributes = dict[Attr, tuple[Type, Any]]
 
@@ -73,15 +73,15 @@ def _load(name: str, title: str) -> Any:
 
         return ctypes.CDLL(load_nvidia_dynamic_lib(name).abs_path)
     except (ImportError, OSError, RuntimeError) as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise DeviceError(f"{title} was not found ({reason}); {INSTALL_HINT}") from error
+        reason, remedy = installation.first_line(error), installation.cuda_remedy()
+        raise DeviceError(f"{title} was not found ({reason}); {remedy}") from error
 
 
 @functools.cache
 def load_library() -> Any:
     # Some engines call cuBLAS, which cuDNN can find in a wheel only once it is loaded.
     cublas_version()
-    library = _load("cudnn", "cuDNN")
+    library = _load("cudnn", "cuDNN 9")
     library.cudnnGetVersion.restype = c_size_t
     check_version(library.cudnnGetVersion())
     for name, (result, arguments) in SIGNATURES.items():
@@ -106,8 +106,8 @@ def version_text(version: int) -> str:
 def check_version(version: int) -> None:
     if version < OLDEST_VERSION:
         raise DeviceError(
-            f"cuDNN {version_text(version)} is loaded, and convtune needs 9.10 or later; upgrade "
-            "nvidia-cudnn-cu13 or nvidia-cudnn-cu12, or the PyTorch release that pins it"
+            f"cuDNN {version_text(version)} is loaded, and convtune needs 9.10 or later; "
+            f"{installation.cudnn_remedy('9.10')}"
         )
 
 

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from convtune import installation
 from convtune.backends.cuda.cudnn.binding import (
     CudnnError,
     cublas_version,
@@ -110,7 +111,7 @@ def offline_planner(gpu: str) -> Planner:
     if capability >= 100 and version < OLDEST_FOR_BLACKWELL:
         raise DeviceError(
             f"cuDNN {version_text(version)} can crash when it plans for {gpu} (sm_{capability}) "
-            f"without the device; upgrade to {version_text(OLDEST_FOR_BLACKWELL)} or later"
+            f"without the device; {installation.cudnn_remedy(version_text(OLDEST_FOR_BLACKWELL))}"
         )
     try:
         target = Target.described(library, json.dumps(properties))
