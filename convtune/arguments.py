@@ -23,6 +23,9 @@ class _DefaultStr(str):
 ZERO, ONE = _DefaultInt(0), _DefaultInt(1)
 MODE, LAYOUT = _DefaultStr("cross_correlation"), _DefaultStr("NCHW")
 
+# A call's two operands, bias, z, out, alpha and beta, as the caller gave them.
+Given = tuple[Array, Array, Array, Array, Array, float, float]
+
 _remembered = functools.lru_cache(256, typed=True)(ConvolutionDescriptor)
 
 
@@ -73,9 +76,8 @@ def activation_name(activation: Any) -> str | None:
     return activation
 
 
-def describe_all(
-    names: tuple[str, str], first: Array, second: Array, bias: Array, z: Array, out: Array
-) -> tuple[Description | None, ...]:
+def describe_all(names: tuple[str, str], given: Given) -> tuple[Description | None, ...]:
+    first, second, bias, z, out, _, _ = given
     return (
         describe(first, names[0]),
         describe(second, names[1]),

@@ -42,6 +42,10 @@ def describe(array: Array, name: str) -> Description:
     raise ArgumentTypeError(f"{name} is a {kind}; expected a NumPy, CuPy or DLPack array{hint}")
 
 
+def spec_of(array: Array, name: str) -> Spec:
+    return Spec(*describe(array, name))
+
+
 def check_layout(layout: object, name: str = "layout") -> str:
     if not isinstance(layout, str) or layout not in (NCHW, NHWC):
         raise ArgumentError(f"{name} is {layout!r}; {suggestion(layout, (NCHW, NHWC))}")

@@ -45,12 +45,12 @@ class Request(NamedTuple):
     pass_: str
     conv: ConvolutionDescriptor
     layout: str
-    shape: Shape | None  # of the result, for the backward passes
-    alpha: bool  # is not 1
-    beta: bool  # is not 0
-    activation: str | None
-    allow_tf32: bool | None  # the setting
-    names: tuple[str, str]
+    shape: Shape | None = None  # of the result, for the backward passes
+    alpha: bool = False  # is not 1
+    beta: bool = False  # is not 0
+    activation: str | None = None
+    allow_tf32: bool | None = None  # the setting
+    names: tuple[str, str] = NAMES[FORWARD]
 
 
 class Call(NamedTuple):
@@ -131,9 +131,13 @@ def find_problem(request: Request, first: Spec, second: Spec, bias: bool) -> tup
 
 
 @functools.lru_cache(REMEMBERED_CALLS)
-def resolve(request: Request, *arrays: Description | None) -> Binding:
-    """Check a call, given its two operands, bias, z and out."""
-    first, second, bias, z, out = (None if array is None else Spec(*array) for array in arrays)
+def resolve(fields: tuple[Any, ...], arrays: tuple[Description | None, ...]) -> Binding:
+    """Check a call, given a request and its two operands, bias, z and out.
+
+    The request may be a plain tuple of its fields, which is quicker to make on every call.
+    """
+    request = Request(*fields)
+    first, second, bias, z, out = (array and Spec(*array) for array in arrays)
     assert first is not None and second is not None
     problem, batched = find_problem(request, first, second, bias is not None)
     call = Call(first.backend, problem, request.layout, batched, first.dtype, request.names)
@@ -145,13 +149,13 @@ def resolve(request: Request, *arrays: Description | None) -> Binding:
         # Copies are aligned, so only what is used in place counts.
         aligned=all(spec.aligned or not _dense(call, spec, at) for spec, at in used if spec),
     )
-    return bind(call._replace(problem=problem.canonical()), *arrays)
+    return bind(call._replace(problem=problem.canonical()), arrays)
 
 
 @functools.lru_cache(REMEMBERED_CALLS)
-def bind(call: Call, *arrays: Description | None) -> Binding:
+def bind(call: Call, arrays: tuple[Description | None, ...]) -> Binding:
     """Fit two operands, bias, z and out to a problem that is already settled."""
-    first, second, bias, z, out = (None if array is None else Spec(*array) for array in arrays)
+    first, second, bias, z, out = (array and Spec(*array) for array in arrays)
     assert first is not None and second is not None
     _check_arrays(call, first, second, bias, z, out)
     axes = call.axes(2)

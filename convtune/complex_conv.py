@@ -60,8 +60,7 @@ def run_as_real(
 
 def conjugate(backend: Backend, array: Array) -> Array:
     with backend.active():
-        result = backend.temporary(array.shape, array.dtype)
-        backend.copy(result, array)
+        result = backend.dense_copy(array)
         backend.copy(_parts(result)[..., 1], _negated(backend, _parts(array)[..., 1]))
     return result
 
@@ -99,13 +98,7 @@ def _channels_last(problem: Problem, operand: Array, shape: Shape) -> Array:
 
 def _real_image(backend: Backend, problem: Problem, operand: Array, shape: Shape) -> Array:
     image = _channels_last(problem, operand, shape)
-    return _interleaved(image if _is_channels_last(problem, shape) else _dense(backend, image))
-
-
-def _dense(backend: Backend, array: Array) -> Array:
-    copy = backend.temporary(array.shape, array.dtype)
-    backend.copy(copy, array)
-    return copy
+    return _interleaved(image if _is_channels_last(problem, shape) else backend.dense_copy(image))
 
 
 def _combine(backend: Backend, operands: Operands) -> None:
@@ -117,7 +110,7 @@ def _combine(backend: Backend, operands: Operands) -> None:
 
 
 def _negated(backend: Backend, real: Array) -> Array:
-    copy = _dense(backend, real)
+    copy = backend.dense_copy(real)
     _combine(backend, Operands(copy, None, copy, alpha=-1.0))
     return copy
 
@@ -143,8 +136,8 @@ def _fold(backend: Backend, problem: Problem, matrices: Array, given: Operands) 
         dw = backend.temporary(dw.shape, dw.dtype)
     parts = _parts(_channels_last(problem, dw, problem.w))
     for part, sign in ((0, 1.0), (1, -1.0)):
-        total = _dense(backend, matrices[:, part, ..., 0])
-        other = _dense(backend, matrices[:, 1 - part, ..., 1])
+        total = backend.dense_copy(matrices[:, part, ..., 0])
+        other = backend.dense_copy(matrices[:, 1 - part, ..., 1])
         _combine(backend, Operands(total, None, total, None, other, beta=sign))
         backend.copy(parts[..., part], total)
     if given.z is not None:

@@ -1,5 +1,6 @@
 """The convolutions: one call each, tuned at first sight and remembered."""
 
+import functools
 from typing import Any
 
 from convtune import config
@@ -8,6 +9,7 @@ from convtune.arguments import (
     MODE,
     ONE,
     ZERO,
+    Given,
     activation_name,
     check_destination,
     convolution,
@@ -15,9 +17,9 @@ from convtune.arguments import (
     residual_scale,
     scalar,
 )
-from convtune.arrays import Spec, check_layout, describe, from_logical, read_order, to_logical
-from convtune.backends.base import Array, Operands
-from convtune.calls import NAMES, Request, resolve
+from convtune.arrays import check_layout, describe, from_logical, read_order, spec_of, to_logical
+from convtune.backends.base import Array
+from convtune.calls import NAMES, REMEMBERED_CALLS, resolve
 from convtune.complex_conv import complex_sum, conjugate
 from convtune.descriptors import ConvolutionDescriptor, checked_shape, integers
 from convtune.dtypes import dtype_name
@@ -54,8 +56,8 @@ def conv_forward(
     the place of ``z``. Give the geometry as ``conv`` or as keywords, not both.
     """
     conv = convolution(conv, padding, stride, dilation, groups, mode)
-    given = Operands(x, w, out, bias, z, scalar(alpha, "alpha"), residual_scale(beta, z))
-    return _compute(FORWARD, conv, layout, given, activation=activation_name(activation))
+    given = (x, w, bias, z, out, scalar(alpha, "alpha"), residual_scale(beta, z))
+    return _compute(FORWARD, conv, layout, given, None, activation_name(activation))
 
 
 @takes_foreign_arrays
@@ -77,7 +79,7 @@ def conv_backward_data(
 ) -> Array:
     """Return ``alpha * dx + beta * out``, where dx is the gradient of the input."""
     conv = convolution(conv, padding, stride, dilation, groups, mode)
-    given = Operands(dy, w, out, None, None, scalar(alpha, "alpha"), scalar(beta, "beta"))
+    given = (dy, w, None, None, out, scalar(alpha, "alpha"), scalar(beta, "beta"))
     return _compute(BACKWARD_DATA, conv, layout, given, checked_shape(x_shape, "x_shape"))
 
 
@@ -100,14 +102,14 @@ def conv_backward_filter(
 ) -> Array:
     """Return ``alpha * dw + beta * out``, where dw is the gradient of the filter."""
     conv = convolution(conv, padding, stride, dilation, groups, mode)
-    given = Operands(x, dy, out, None, None, scalar(alpha, "alpha"), scalar(beta, "beta"))
+    given = (x, dy, None, None, out, scalar(alpha, "alpha"), scalar(beta, "beta"))
     return _compute(BACKWARD_FILTER, conv, layout, given, checked_shape(w_shape, "w_shape"))
 
 
 @takes_foreign_arrays
 def conv_backward_bias(dy: Array, *, layout: str = LAYOUT) -> Array:
     """Return the gradient of the bias: ``dy``, which has a batch axis, summed to ``(K,)``."""
-    spec = Spec(*describe(dy, "dy"))
+    spec = spec_of(dy, "dy")
     dtype_name(spec.dtype, "the dtype of dy", or_complex=True)
     if not 2 <= len(spec.shape) <= 5:
         raise ArgumentError(f"dy has shape {spec.shape}; expected 2 to 5 axes, the batch included")
@@ -142,35 +144,38 @@ def conv_transpose(
         # The backward-data pass conjugates its filter, and a transposed convolution does not.
         dtype_name(w.dtype, "the dtype of w", or_complex=True)
         w = conjugate(describe(w, "w")[3], w)
-    return _compute(
-        BACKWARD_DATA, conv, layout, Operands(dy, w, out, bias), shape, names=("x", "w")
-    )
+    given = (dy, w, bias, None, out, 1.0, 0.0)
+    return _compute(BACKWARD_DATA, conv, layout, given, shape, names=NAMES[FORWARD])
 
 
 def as_backward_data(
     x: Array, w: Array, conv: ConvolutionDescriptor, output_padding: Any, layout: str
 ) -> tuple[Array, Shape]:
     """Return the ``dy`` and ``x_shape`` whose backward-data pass is the transposed convolution."""
-    spec, w_shape = Spec(*describe(x, "x")), describe(w, "w")[0]
-    batched = check_ranks(spec.shape, w_shape, "x", "w")
-    given, extra = (
-        to_logical(spec.shape, layout, batched),
-        integers(output_padding, "output_padding", 0),
-    )
-    output, needed = transposed_shapes(given, to_logical(w_shape, layout), conv, extra)
-    if needed != given:
-        x = _zero_extended(x, spec, needed, layout, batched)
-    return x, from_logical(output, layout, batched)
+    x_shape, w_shape = describe(x, "x")[0], describe(w, "w")[0]
+    extra = integers(output_padding, "output_padding", 0)
+    output, needed = _transposed_shapes(x_shape, w_shape, conv, extra, layout)
+    return x if needed == x_shape else _zero_extended(x, needed, layout, len(w_shape)), output
 
 
-def _zero_extended(x: Array, spec: Spec, shape: Shape, layout: str, batched: bool) -> Array:
+@functools.lru_cache(REMEMBERED_CALLS)
+def _transposed_shapes(
+    x: Shape, w: Shape, conv: ConvolutionDescriptor, extra: int | Shape, layout: str
+) -> tuple[Shape, ...]:
+    batched = check_ranks(x, w, "x", "w")
+    shapes = transposed_shapes(to_logical(x, layout, batched), to_logical(w, layout), conv, extra)
+    return tuple(from_logical(shape, layout, batched) for shape in shapes)
+
+
+def _zero_extended(x: Array, shape: Shape, layout: str, rank: int) -> Array:
+    """Return ``x`` in the corner of a larger array, which has the same order in memory."""
+    spec, batched = spec_of(x, "x"), x.ndim == rank
     logical = to_logical(spec.shape, layout, batched), to_logical(spec.strides, layout, batched, 0)
     order = read_order([logical], spec.dtype.itemsize, layout)
-    axes = memory_axes(len(shape), order)
+    axes = memory_axes(rank, order)
     with spec.backend.active():
-        dense = spec.backend.temporary(from_logical(shape, order), spec.dtype)
-        spec.backend.fill_bytes(dense, 0)
-        extended = dense.transpose(from_logical(tuple(map(axes.index, range(len(shape)))), layout))
+        dense = spec.backend.zeros(from_logical(to_logical(shape, layout, batched), order), x.dtype)
+        extended = dense.transpose(from_logical(tuple(map(axes.index, range(rank))), layout))
         extended = extended if batched else extended[0]
         spec.backend.copy(extended[tuple(map(slice, spec.shape))], x)
     return extended
@@ -180,25 +185,16 @@ def _compute(
     pass_: str,
     conv: ConvolutionDescriptor,
     layout: str,
-    given: Operands,
+    given: Given,
     shape: Shape | None = None,
     activation: str | None = None,
     names: tuple[str, str] | None = None,
 ) -> Array:
-    first, second, out, bias, z, alpha, beta = given
-    settings, names = config.current(), names or NAMES[pass_]
-    request = Request(
-        pass_,
-        conv,
-        check_layout(layout),
-        shape,
-        alpha != 1,
-        beta != 0,
-        activation,
-        settings.allow_tf32,
-        names,
-    )
-    binding = resolve(request, *describe_all(names, first, second, bias, z, out))
+    _, _, _, z, out, alpha, beta = given
+    settings, layout, names = config.current(), check_layout(layout), names or NAMES[pass_]
+    tf32 = settings.allow_tf32
+    request = (pass_, conv, layout, shape, alpha != 1, beta != 0, activation, tf32, names)
+    binding = resolve(request, describe_all(names, given))
     check_destination(out, z, beta)
     call = binding.call
     with call.backend.active():

@@ -11,9 +11,9 @@ from convtune.arguments import (
     residual_scale,
     scalar,
 )
-from convtune.arrays import Spec, check_layout, describe
+from convtune.arrays import check_layout, describe, spec_of
 from convtune.backends.base import Array, Operands
-from convtune.calls import Binding, Call, Request, check_array, resolve, view
+from convtune.calls import NAMES, Binding, Call, Request, check_array, resolve, view
 from convtune.conv import (
     as_backward_data,
     conv_backward_bias,
@@ -36,8 +36,8 @@ def forward_rule(given: dict[str, Any], wanted: tuple[str, ...]) -> tuple[Array,
     conv, layout = _geometry(given)
     alpha, beta = scalar(given["alpha"], "alpha"), residual_scale(given["beta"], z)
     activation = activation_name(given["activation"])
-    request = Request(FORWARD, conv, layout, None, False, False, None, None, ("x", "w"))
-    binding = resolve(request, *describe_all(request.names, x, w, bias, z, None))
+    arrays = describe_all(NAMES[FORWARD], (x, w, bias, z, None, alpha, beta))
+    binding = resolve(Request(FORWARD, conv, layout), arrays)
     check_destination(None, z, beta)
     call = binding.call
     if activation in ("gelu", "silu"):
@@ -68,8 +68,8 @@ def transpose_rule(given: dict[str, Any], wanted: tuple[str, ...]) -> tuple[Arra
     x, w, bias = given["x"], given["w"], given["bias"]
     conv, layout = _geometry(given)
     extended, shape = as_backward_data(x, w, conv, given["output_padding"], layout)
-    request = Request(BACKWARD_DATA, conv, layout, shape, False, False, None, None, ("x", "w"))
-    binding = resolve(request, *describe_all(request.names, extended, w, None, None, None))
+    arrays = describe(extended, "x"), describe(w, "w"), None, None, None
+    binding = resolve(Request(BACKWARD_DATA, conv, layout, shape), arrays)
 
     def pullback(dy: Array) -> dict[str, Array]:
         dy = _through_activation(binding, None, None, dy)
@@ -97,7 +97,7 @@ def _geometry(given: dict[str, Any]) -> tuple[ConvolutionDescriptor, str]:
 
 
 def _in_memory_order(call: Call, array: Array) -> Array:
-    return operand(call.backend, array, view(call, Spec(*describe(array, "dy")), 2))
+    return operand(call.backend, array, view(call, spec_of(array, "dy"), 2))
 
 
 def _as_result(binding: Binding, dense: Array) -> Array:
@@ -110,7 +110,7 @@ def _through_activation(binding: Binding, activation: str | None, saved: Array, 
     Whatever order ``dy`` came in, the backward passes are then the problems that were warmed.
     """
     call = binding.call
-    check_array(call, "dy", Spec(*describe(dy, "dy")), [call.shape(2)])
+    check_array(call, "dy", spec_of(dy, "dy"), [call.shape(2)])
     with call.backend.active():
         dense = _in_memory_order(call, dy)
         if activation is None or not dense.size:

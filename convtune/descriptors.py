@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from convtune.arrays import Spec, check_layout, describe, from_logical, read_order, to_logical
+from convtune.arrays import check_layout, from_logical, read_order, spec_of, to_logical
 from convtune.backends.base import Array
 from convtune.dtypes import dtype_name
 from convtune.errors import ArgumentError, ArgumentTypeError, suggestion
@@ -18,7 +18,8 @@ MODES = ("cross_correlation", "convolution")
 
 
 def integer(value: Any, name: str, least: int) -> int:
-    if not isinstance(value, Integral) or isinstance(value, bool):
+    # The usual type is tried first: an abstract one is slow to check.
+    if type(value) is not int and (not isinstance(value, Integral) or isinstance(value, bool)):
         raise ArgumentTypeError(f"{name} has {value!r}; expected an integer of {least} or more")
     if not least <= int(value) < 2**62:
         raise ArgumentError(f"{name} has {value}; expected an integer from {least} to 2**62")
@@ -26,7 +27,7 @@ def integer(value: Any, name: str, least: int) -> int:
 
 
 def _is_sequence(value: Any) -> bool:
-    return isinstance(value, tuple | list) or (isinstance(value, np.ndarray) and value.ndim > 0)
+    return isinstance(value, (tuple, list)) or (isinstance(value, np.ndarray) and value.ndim > 0)
 
 
 def integers(value: Any, name: str, least: int) -> int | Shape:
@@ -39,7 +40,7 @@ def integers(value: Any, name: str, least: int) -> int | Shape:
 def checked_shape(value: Any, name: str) -> Shape:
     if not _is_sequence(value):
         raise ArgumentTypeError(f"{name} is {type(value).__name__}; expected a tuple of integers")
-    return tuple(integer(item, name, 0) for item in value)
+    return tuple([integer(item, name, 0) for item in value])
 
 
 def _checked_padding(value: Any) -> Any:
@@ -77,7 +78,7 @@ class _ArrayDescriptor:
     @classmethod
     def of(cls, array: Array, layout: str = NCHW) -> Self:
         """Describe an array, with the memory order that its strides show."""
-        spec = Spec(*describe(as_native(array, "array"), "array"))
+        spec = spec_of(as_native(array, "array"), "array")
         plain = cls(spec.shape, spec.dtype, layout)
         if len(spec.shape) < 3:
             return plain

@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 
+from convtune.arguments import Given
 from convtune.backends.base import Array, Backend, Operands
 from convtune.calls import Binding, Call, View
 from convtune.complex_conv import run_as_real
@@ -13,19 +14,25 @@ from convtune.tuning.selection import Selection
 _BYTE = np.dtype(np.uint8)
 
 
-def execute(binding: Binding, selection: Selection, given: Operands) -> Array:
-    """Compute the result. ``given`` has the caller's own arrays, with ``out`` or None as result."""
-    backend, out = binding.call.backend, given.result
+def execute(binding: Binding, selection: Selection, given: Given) -> Array:
+    """Compute the result from the caller's own arrays."""
+    first, second, bias, z, out, alpha, beta = given
+    call, backend = binding.call, binding.call.backend
     try:
-        operands = _operands(binding, given)
-        run(binding.call, selection, operands)
+        first = operand(backend, first, binding.first)
+        second = operand(backend, second, binding.second)
+        if binding.bias is not None:
+            bias = operand(backend, bias, binding.bias)
+        if out is None:
+            z = operand(backend, z, binding.z) if beta and binding.z else None
+            result = backend.empty(binding.result_shape, call.dtype)
+        else:
+            z, result = _z_and_result(binding, (first, second, bias), z, out, beta)
+        run(call, selection, Operands(first, second, result, bias, z, alpha, beta))
     except MemoryError as error:
-        raise OutOfMemoryError(
-            f"{backend.name} has no room for {binding.call.problem}: {error}"
-        ) from error
-    result, axes = operands.result, binding.result_axes
-    if axes is not None:
-        result = result.transpose(axes)
+        raise OutOfMemoryError(f"{backend.name} has no room for {call.problem}: {error}") from error
+    if binding.result_axes is not None:
+        result = result.transpose(binding.result_axes)
     if out is None:
         return result
     if not backend.overlap(out, result):
@@ -46,33 +53,30 @@ def operand(backend: Backend, array: Array, view: View) -> Array:
     """Return the array dense and in memory order, copied only if it must be."""
     if view.axes is not None:
         array = array.transpose(view.axes)
-    if view.usable:
-        return array
-    copy = backend.temporary(array.shape, array.dtype)
-    backend.copy(copy, array)
-    return copy
+    return array if view.usable else backend.dense_copy(array)
 
 
-def _operands(binding: Binding, given: Operands) -> Operands:
-    call, backend = binding.call, binding.call.backend
-    first = operand(backend, given.first, binding.first)
-    second = operand(backend, given.second, binding.second)
-    bias = None if binding.bias is None else operand(backend, given.bias, binding.bias)
-    out, z = given.result, None
-    if given.beta:
-        source, view = (out, binding.out) if given.z is None else (given.z, binding.z)
-        assert view is not None
-        z = operand(backend, source, view)
-    if binding.out is None:
-        result = backend.empty(binding.result_shape, call.dtype)
+def _z_and_result(
+    binding: Binding, read: tuple[Array, ...], z: Array | None, out: Array, beta: float
+) -> tuple[Array | None, Array]:
+    """Return what beta scales, and where to write: in ``out``, unless that would spoil an input."""
+    backend, view = binding.call.backend, binding.out
+    assert view is not None
+    if not beta:
+        z = None
+    elif z is out or binding.z is None:
+        z = operand(backend, out, view)
+        if view.usable and _apart(backend, out, read):
+            return z, z
     else:
-        in_place = given.z is None or given.z is out
-        read = (first, second, bias, None if in_place else z)
-        if binding.out.usable and not any(a is not None and backend.overlap(out, a) for a in read):
-            result = z if z is not None and in_place else operand(backend, out, binding.out)
-        else:
-            result = backend.temporary(binding.result_shape, call.dtype)
-    return Operands(first, second, result, bias, z, given.alpha, given.beta)
+        z = operand(backend, z, binding.z)
+    if view.usable and _apart(backend, out, (*read, z)):
+        return z, operand(backend, out, view)
+    return z, backend.temporary(binding.result_shape, binding.call.dtype)
+
+
+def _apart(backend: Backend, out: Array, others: tuple[Array | None, ...]) -> bool:
+    return not any(other is not None and backend.overlap(out, other) for other in others)
 
 
 def _run(backend: Backend, selection: Selection, operands: Operands) -> None:

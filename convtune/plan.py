@@ -8,6 +8,7 @@ from convtune.arguments import (
     MODE,
     ONE,
     ZERO,
+    Given,
     activation_name,
     check_destination,
     convolution,
@@ -16,7 +17,7 @@ from convtune.arguments import (
     scalar,
 )
 from convtune.arrays import Description, check_layout, describe, from_logical, to_logical
-from convtune.backends.base import Array, Backend, Operands
+from convtune.backends.base import Array, Backend
 from convtune.calls import NAMES, Call, Request, bind, resolve
 from convtune.descriptors import (
     ConvolutionDescriptor,
@@ -39,9 +40,9 @@ _Descriptor = TensorDescriptor | FilterDescriptor
 class Plan:
     """Holds no array, and any thread may call it. Make one with ``plan_forward`` and its kin."""
 
-    def __init__(self, call: Call, selection: Selection, alpha: float, beta: float) -> None:
-        self._call, self._selection = call, selection
-        self._alpha, self._beta = alpha, beta
+    def __init__(self, call: Call, algorithm: str | None, given: Given) -> None:
+        self._call, self._selection = call, _choose(call, algorithm)
+        self._alpha, self._beta = given[-2:]
 
     @property
     def algorithm(self) -> str:
@@ -59,18 +60,17 @@ class Plan:
 
     @property
     def source(self) -> str:
-        """``"tuned"``, ``"cache"``, ``"heuristic"`` or ``"forced"``."""
+        """``"tuned"``, ``"cache"``, ``"nearest"``, ``"heuristic"`` or ``"forced"``."""
         return self._selection.source
 
     def __repr__(self) -> str:
         return f"<Plan {self._call.tuned} on {self._call.backend.name}: {self.algorithm}>"
 
     def _run(self, first: Array, second: Array, bias: Array, z: Array, out: Array) -> Array:
-        call = self._call
-        binding = bind(call, *describe_all(call.names, first, second, bias, z, out))
+        call, given = self._call, (first, second, bias, z, out, self._alpha, self._beta)
+        binding = bind(call, describe_all(call.names, given))
         check_destination(out, z, self._beta)
         with call.backend.active():
-            given = Operands(first, second, out, bias, z, self._alpha, self._beta)
             return execute(binding, self._selection, given)
 
 
@@ -129,9 +129,9 @@ def plan_forward(
 ) -> ForwardPlan:
     """Plan ``conv_forward`` for arrays or descriptors. ``algorithm`` forces one candidate."""
     conv = convolution(conv, padding, stride, dilation, groups, mode)
-    given = Operands(x, w, out, bias, z, scalar(alpha, "alpha"), residual_scale(beta, z))
+    given = (x, w, bias, z, out, scalar(alpha, "alpha"), residual_scale(beta, z))
     call = _settle(FORWARD, conv, layout, device, given, None, activation_name(activation))
-    plan = ForwardPlan(call, _choose(call, algorithm), given.alpha, given.beta)
+    plan = ForwardPlan(call, algorithm, given)
     plan._takes_z = z is not None or beta is not None
     return plan
 
@@ -157,9 +157,9 @@ def plan_backward_data(
 ) -> BackwardDataPlan:
     """Plan ``conv_backward_data`` for arrays or descriptors."""
     conv = convolution(conv, padding, stride, dilation, groups, mode)
-    given = Operands(dy, w, out, None, None, scalar(alpha, "alpha"), scalar(beta, "beta"))
+    given = (dy, w, None, None, out, scalar(alpha, "alpha"), scalar(beta, "beta"))
     call = _settle(BACKWARD_DATA, conv, layout, device, given, checked_shape(x_shape, "x_shape"))
-    return BackwardDataPlan(call, _choose(call, algorithm), given.alpha, given.beta)
+    return BackwardDataPlan(call, algorithm, given)
 
 
 @takes_foreign_arrays
@@ -183,9 +183,9 @@ def plan_backward_filter(
 ) -> BackwardFilterPlan:
     """Plan ``conv_backward_filter`` for arrays or descriptors."""
     conv = convolution(conv, padding, stride, dilation, groups, mode)
-    given = Operands(x, dy, out, None, None, scalar(alpha, "alpha"), scalar(beta, "beta"))
+    given = (x, dy, None, None, out, scalar(alpha, "alpha"), scalar(beta, "beta"))
     call = _settle(BACKWARD_FILTER, conv, layout, device, given, checked_shape(w_shape, "w_shape"))
-    return BackwardFilterPlan(call, _choose(call, algorithm), given.alpha, given.beta)
+    return BackwardFilterPlan(call, algorithm, given)
 
 
 def _choose(call: Call, algorithm: str | None) -> Selection:
@@ -202,38 +202,24 @@ def _settle(
     conv: ConvolutionDescriptor,
     layout: str,
     device: str | None,
-    given: Operands,
+    given: Given,
     shape: Shape | None,
     activation: str | None = None,
 ) -> Call:
+    *values, alpha, beta = given
     names = NAMES[pass_]
-    parts = dict(
-        zip(
-            (*names, "bias", "z", "out"),
-            (*given[:2], given.bias, given.z, given.result),
-            strict=True,
-        )
-    )
+    parts = dict(zip((*names, "bias", "z", "out"), values, strict=True))
     layout, backend = _layout(parts, layout), _backend(parts, device)
-    # Beside an x without a batch axis, z, dy and out have none either.
-    rank = len(
-        shape
-        if pass_ == BACKWARD_FILTER and shape is not None
-        else getattr(given.second, "shape", ())
-    )
-    arrays = [
-        _describe_descriptor(part, backend, rank)
-        if isinstance(part, _Descriptor)
-        else None
-        if part is None and name not in names
-        else describe(part, name)
-        for name, part in parts.items()
-    ]
+    w_shape = shape if pass_ == BACKWARD_FILTER else getattr(parts["w"], "shape", ())
+
+    def described(name: str, part: Any) -> Description | None:
+        if isinstance(part, _Descriptor):
+            return _describe_descriptor(part, backend, len(w_shape or ()))
+        return None if part is None and name not in names else describe(part, name)
+
     tf32 = config.current().allow_tf32
-    request = Request(
-        pass_, conv, layout, shape, given.alpha != 1, given.beta != 0, activation, tf32, names
-    )
-    return resolve(request, *arrays).call
+    request = Request(pass_, conv, layout, shape, alpha != 1, beta != 0, activation, tf32, names)
+    return resolve(request, tuple(map(described, parts, values))).call
 
 
 def _layout(parts: dict[str, Any], layout: str) -> str:
@@ -265,7 +251,7 @@ def _backend(parts: dict[str, Any], device: str | None) -> Backend:
 
 
 def _describe_descriptor(part: _Descriptor, backend: Backend, rank: int) -> Description:
-    """Describe the dense, aligned array that a descriptor stands for."""
+    """Describe the dense, aligned array that a descriptor stands for, given the filter's rank."""
     dtype, batched = numpy_dtype(part.dtype), len(part.shape) == rank and rank > 1
     steps = dense_strides(to_logical(part.shape, part.layout, batched), part.order)
     strides = tuple(step * dtype.itemsize for step in from_logical(steps, part.layout, batched))

@@ -183,18 +183,3 @@ def test_import_brings_no_heavy_package():
     assert not {"cupy", "cuda", "scipy", "torch", "ml_dtypes", "typer", "rich", "sqlite3"} & set(
         loaded
     )
-
-
-def test_without_cupy_only_the_cpu_is_listed_and_a_gpu_says_what_to_install():
-    code = """
-        sys.modules["cupy"] = None
-        print(ct.devices())
-        xd = ct.TensorDescriptor((1, 1, 1), "float32")
-        try:
-            ct.plan_forward(xd, ct.FilterDescriptor((1, 1, 1), "float32"), device="cuda:0")
-        except ct.DeviceError as error:
-            print(error)
-    """
-    listed, message = python(code).splitlines()
-    assert listed == "['cpu']"
-    assert "cu13 or cu12" in message

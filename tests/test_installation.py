@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from convtune import installation
-from tests.support import ROOT
+from tests.support import ROOT, python
 
 EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
 CU12 = {"cupy-cuda12x": "14.0.1", "nvidia-cudnn-cu12": "9.10.2.21"}
@@ -106,3 +106,18 @@ def test_the_drivers_version_is_read(monkeypatch, reported, major):
     driver = SimpleNamespace(cuDriverGetVersion=get_version)
     monkeypatch.setattr(ctypes, "CDLL", lambda name: driver)
     assert installation.driver_cuda() == major
+
+
+def test_without_cupy_only_the_cpu_is_listed_and_a_gpu_says_what_to_install():
+    code = """
+        sys.modules["cupy"] = None
+        print(ct.devices())
+        xd = ct.TensorDescriptor((1, 1, 1), "float32")
+        try:
+            ct.plan_forward(xd, ct.FilterDescriptor((1, 1, 1), "float32"), device="cuda:0")
+        except ct.DeviceError as error:
+            print(error)
+    """
+    listed, message = python(code).splitlines()
+    assert listed == "['cpu']"
+    assert re.search("CuPy cannot be imported .*extra cu1[23]", message)

@@ -107,6 +107,19 @@ class Backend(ABC):
         """Allocate an array that the caller of convtune never sees."""
         return self.empty(shape, dtype)
 
+    def zeros(self, shape: Shape, dtype: np.dtype[Any]) -> Array:
+        """Return a temporary that is filled with zeros."""
+        array = self.temporary(shape, dtype)
+        if array.size:
+            self.fill_bytes(array, 0)
+        return array
+
+    def dense_copy(self, array: Array) -> Array:
+        """Return a C-contiguous temporary with the values of any view."""
+        copy = self.temporary(array.shape, array.dtype)
+        self.copy(copy, array)
+        return copy
+
     @abstractmethod
     def upload(self, host: NDArray[Any]) -> Array: ...
 

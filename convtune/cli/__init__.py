@@ -9,8 +9,9 @@ from convtune.cli.bundles import export, import_, merge, pull, push
 from convtune.cli.command import with_settings
 from convtune.cli.diff import diff
 from convtune.cli.doctor import doctor
+from convtune.cli.explain import explain
 from convtune.cli.plan import plan
-from convtune.cli.show import COMMANDS as INSPECTION
+from convtune.cli.show import report, show
 from convtune.cli.upkeep import clear, prune
 from convtune.cli.warm import check, warm
 
@@ -37,7 +38,7 @@ def _root(
 
 
 _SHARING = (export, import_, merge, diff, push, pull)
-for function in (warm, check, plan, *INSPECTION, *_SHARING, prune, clear, doctor):
+for function in (warm, check, plan, show, explain, report, *_SHARING, prune, clear, doctor):
     app.command(function.__name__.rstrip("_"))(with_settings(function))
 
 

@@ -9,7 +9,6 @@ from convtune import config
 from convtune.cache.store import open_store
 from convtune.cli import options
 from convtune.cli.command import Json
-from convtune.cli.explain import explain
 from convtune.cli.filters import DeviceFilter, PassFilter, described, filtered
 from convtune.cli.output import print_json, print_table, say
 from convtune.errors import ArgumentError
@@ -88,6 +87,3 @@ def report(
     if as_json:
         return print_json({"file": str(output), "problems": len(found)})
     say(f"wrote {output}, with {len(found)} problems")
-
-
-COMMANDS = (show, explain, report)

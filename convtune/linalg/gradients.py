@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from convtune.arrays import Spec, describe
+from convtune.arrays import Spec, describe, spec_of
 from convtune.backends.algebra import transposed
 from convtune.backends.base import Array, Backend
 from convtune.errors import ArgumentTypeError
-from convtune.linalg.operands import check_fits, contiguous, running, spec_of, with_rank, zeros
+from convtune.linalg.operands import check_fits, contiguous, running, with_rank
 from convtune.linalg.products import as_stacks, matmul, multiply, tf32_allowed
 from convtune.linalg.solvers import inv, qr, rank_tolerance, solve
 from convtune.linalg.status import report, require_waiting
@@ -94,7 +94,7 @@ def qr_rule(given: dict[str, Any], wanted: tuple[str, ...]) -> tuple[Any, Pullba
             )
         with running(backend, "the gradient of qr"):
             dq, dr = (
-                zeros(backend, shape, a.dtype) if d is None else _checked(d, name, shape, spec)
+                backend.zeros(shape, a.dtype) if d is None else _checked(d, name, shape, spec)
                 for d, name, shape in zip(pair, ("dq", "dr"), (q.shape, r.shape), strict=True)
             )
             return {name: _qr_gradient(backend, a, q, r, dq, dr) for name in wanted}

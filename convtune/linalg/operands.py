@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from convtune.arrays import Description, Spec, describe, is_dense, overlaps_itself
+from convtune.arrays import Description, Spec, is_dense, overlaps_itself
 from convtune.backends.base import Array, Backend
 from convtune.errors import ArgumentError, ArgumentTypeError, OutOfMemoryError
 from convtune.problem import Shape
@@ -31,10 +31,6 @@ class running:
 
 def no_room(backend: Backend, work: str, error: MemoryError) -> OutOfMemoryError:
     return OutOfMemoryError(f"{backend.name} has no room for {work}: {error}")
-
-
-def spec_of(array: Array, name: str) -> Spec:
-    return Spec(*describe(array, name))
 
 
 def flag(value: Any, name: str) -> bool:
@@ -110,10 +106,3 @@ def with_rank(array: Array, rank: int) -> Array:
 
 def contiguous(array: Array) -> bool:
     return is_dense(array.shape, array.strides, array.dtype.itemsize)
-
-
-def zeros(backend: Backend, shape: Shape, dtype: np.dtype[Any]) -> Array:
-    array = backend.temporary(shape, dtype)
-    if array.size:
-        backend.fill_bytes(array, 0)
-    return array

@@ -24,7 +24,6 @@ from convtune.linalg.operands import (
     no_room,
     running,
     with_rank,
-    zeros,
 )
 from convtune.problem import Shape
 
@@ -118,8 +117,8 @@ def multiply(
         return
     if not a.shape[-1] or not alpha:
         # The sums are zero, and beta still applies. As in BLAS, neither operand is read.
-        a = zeros(backend, (*[1] * (a.ndim - 2), a.shape[-2], 1), a.dtype)
-        b = zeros(backend, (*[1] * (b.ndim - 1), b.shape[-1]), b.dtype)
+        a = backend.zeros((*[1] * (a.ndim - 2), a.shape[-2], 1), a.dtype)
+        b = backend.zeros((*[1] * (b.ndim - 1), b.shape[-1]), b.dtype)
     backend.algebra.matmul(a, b, result, alpha, beta, tf32)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from convtune.arguments import check_destination
-from convtune.arrays import Spec, describe, overlaps_itself
+from convtune.arrays import Spec, describe, overlaps_itself, spec_of
 from convtune.backends.algebra import transposed
 from convtune.backends.base import Array, Backend
 from convtune.errors import ArgumentError, ArgumentTypeError
@@ -25,9 +25,7 @@ from convtune.linalg.operands import (
     contiguous,
     flag,
     running,
-    spec_of,
     with_rank,
-    zeros,
 )
 from convtune.linalg.products import multiply
 from convtune.linalg.status import report, require_waiting
@@ -178,7 +176,7 @@ class _System:
                 b, stack = (self.b[:, None], x[..., None]) if self.b.ndim == 1 else (self.b, x)
                 status = work(with_rank(self.a, stack.ndim), with_rank(b, stack.ndim), stack)
             elif x.size:  # no equations
-                x = zeros(backend, self.shape, x.dtype)
+                x = backend.zeros(self.shape, x.dtype)
             if self.check and status is not None:
                 report(backend, status, self.fault)
             if out is None or out is x:
