@@ -67,3 +67,8 @@ __all__ = [
     "vjp",
     "warm",
 ]
+
+
+def __dir__() -> list[str]:
+    """Completion offers the public names, and not the modules behind them."""
+    return [*__all__, "__version__"]

@@ -27,7 +27,7 @@ def integer(value: Any, name: str, least: int) -> int:
 
 
 def _is_sequence(value: Any) -> bool:
-    return isinstance(value, (tuple, list)) or (isinstance(value, np.ndarray) and value.ndim > 0)
+    return isinstance(value, tuple | list) or (isinstance(value, np.ndarray) and value.ndim > 0)
 
 
 def integers(value: Any, name: str, least: int) -> int | Shape:
@@ -38,8 +38,11 @@ def integers(value: Any, name: str, least: int) -> int | Shape:
 
 
 def checked_shape(value: Any, name: str) -> Shape:
-    if not _is_sequence(value):
-        raise ArgumentTypeError(f"{name} is {type(value).__name__}; expected a tuple of integers")
+    if type(value) is not tuple and (not _is_sequence(value) or getattr(value, "ndim", 1) > 1):
+        hint = "; pass its shape" if hasattr(value, "shape") else ""
+        raise ArgumentTypeError(
+            f"{name} is {type(value).__name__}; expected a tuple of integers{hint}"
+        )
     return tuple([integer(item, name, 0) for item in value])
 
 
@@ -88,10 +91,12 @@ class _ArrayDescriptor:
         )
 
 
+@dataclass(frozen=True, init=False)
 class TensorDescriptor(_ArrayDescriptor):
     """An input or an output. ``layout`` is the order of its axes, ``order`` that in memory."""
 
 
+@dataclass(frozen=True, init=False)
 class FilterDescriptor(_ArrayDescriptor):
     """A filter. ``layout`` is the order of its axes, ``order`` that in memory."""
 

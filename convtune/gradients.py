@@ -38,7 +38,8 @@ def vjp(
     """
     if not callable(function) or function not in _RULES:
         known = ", ".join(known.__name__ for known in _RULES)
-        raise ArgumentTypeError(f"vjp has no rule for {function!r}; expected one of {known}")
+        given = getattr(function, "__name__", f"a {type(function).__name__}")
+        raise ArgumentTypeError(f"vjp has no rule for {given}; expected one of {known}")
     rule, arrays = _RULES[function]
     try:
         bound = signature(function).bind(*args, **kwargs)

@@ -87,7 +87,7 @@ def test_forward(options, kind, message):
             lambda: ct.conv_backward_data(random(Y), W, (2, 4, 7, 5)),
             r"dy has shape .* expected \(2, 6, 5, 3\)",
         ),
-        (lambda: ct.conv_backward_data(random(Y), W, X), "x_shape has"),
+        (lambda: ct.conv_backward_data(random(Y), W, X), "x_shape is ndarray.* pass its shape"),
         (lambda: ct.conv_backward_data(random(Y), W, 4), "x_shape is int"),
         (lambda: ct.conv_backward_data(random(Y), W, X.shape, beta=1), "no out"),
         (lambda: ct.conv_backward_filter(X, random(Y), (6, 4, 3)), "w_shape of shape"),
@@ -102,7 +102,7 @@ def test_forward(options, kind, message):
         (lambda: ct.conv_transpose(random(Y), W, output_padding=1), "output_padding is 1"),
         (lambda: ct.conv_transpose(random(Y), W, padding=3), "leaves an output"),
         (lambda: ct.conv_transpose(random(Y), W, bias=random((6,))), r"bias has shape .* \(4,\)"),
-        (lambda: ct.vjp(np.add, X, X), "no rule for"),
+        (lambda: ct.vjp(np.add, X, X), "no rule for add;"),
         (lambda: ct.vjp(ct.conv_forward, X), "missing"),
         (lambda: ct.vjp(ct.conv_forward, X, W, wrt=["bias"]), "wrt has 'bias'.* x, w"),
         (lambda: ct.vjp(ct.conv_forward, X, W, out=random(Y)), "no out"),
@@ -176,6 +176,12 @@ def test_descriptors_are_values():
         assert pickle.loads(pickle.dumps(descriptor)) == copy.deepcopy(descriptor) == descriptor
         with pytest.raises(AttributeError):
             setattr(descriptor, field, 1)
+
+
+def test_descriptors_take_no_new_attributes():
+    for descriptor in (ct.TensorDescriptor.of(X), ct.FilterDescriptor.of(W)):
+        with pytest.raises(AttributeError):
+            descriptor.strides = (1, 1, 1, 1)
 
 
 def test_import_brings_no_heavy_package():

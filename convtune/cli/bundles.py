@@ -22,7 +22,7 @@ Output = Annotated[
 Sources = Annotated[
     list[str],
     typer.Argument(
-        metavar="FILE...", help="Bundles or folders of them: paths or URLs.", show_default=False
+        metavar="FILE", help="Bundles or folders of them: paths or URLs.", show_default=False
     ),
 ]
 Folder = Annotated[

@@ -25,14 +25,15 @@ def doctor(device_json: DeviceJson = None, as_json: Json = False) -> None:
     """Say what is installed, and test each device."""
     if device_json is not None:
         return print(_device_json(device_json))
+    missing: list[str] = []
     report = {
         "convtune": __version__,
         "python": platform.python_version(),
         "packages": installation.packages(),
-        "cudnn": _cudnn(),
-        "gpu": _gpu(),
+        "cudnn": _cudnn(missing),
         "cache": _cache(),
-        "devices": [_device(name) for name in backends.devices()],
+        "devices": [_device(name) for name in _devices(missing)],
+        "missing": missing,
         "conflicts": installation.conflicts(),
     }
     (print_json if as_json else _print)(report)
@@ -50,20 +51,23 @@ def _device_json(name: str) -> str:
         return backend.planner.target.as_json()
 
 
-def _cudnn() -> str:
+def _cudnn(missing: list[str]) -> str | None:
     from convtune.backends.cuda.cudnn.binding import load_library, version_text
 
     try:
         return version_text(load_library().cudnnGetVersion())
     except DeviceError as error:
-        return str(error)
+        missing.append(str(error))
+        return None
 
 
-def _gpu() -> str:
+def _devices(missing: list[str]) -> list[str]:
     try:
-        return f"{len(backends.gpus().backends)} found"
-    except DeviceError as error:
-        return str(error)
+        backends.gpus()
+    except Exception as error:  # a broken CUDA installation can fail in any way
+        if str(error) not in missing:
+            missing.append(str(error))
+    return backends.devices()
 
 
 def _cache() -> dict[str, Any]:
@@ -99,8 +103,7 @@ def _print(report: dict[str, Any]) -> None:
         "packages: "
         + ", ".join(f"{name} {version}" for name, version in report["packages"].items())
     )
-    say(f"cuDNN: {report['cudnn']}")
-    say(f"GPUs: {report['gpu']}")
+    say(f"cuDNN: {report['cudnn'] or 'none that is usable'}")
     say(
         f"cache: {cache['place']}, {cache['entries']} entries"
         + ("" if cache["writable"] else ", not writable")
@@ -108,5 +111,7 @@ def _print(report: dict[str, Any]) -> None:
     for device in report["devices"]:
         details = ", ".join(f"{name} {value}" for name, value in device["environment"].items())
         say(f"{device['name']}: self-test {'FAILED' if device['faults'] else 'passed'} ({details})")
+    for reason in report["missing"]:
+        say(f"for a GPU: {reason}")
     for fault in _faults(report):
         say(f"fault: {fault}")

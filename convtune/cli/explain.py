@@ -18,7 +18,7 @@ _MOST_EXPLAINED = 12
 Text = Annotated[
     list[str],
     typer.Argument(
-        metavar="TEXT...", help="Words of a layer's name, pass or problem.", show_default=False
+        metavar="TEXT", help="Words of a layer's name, pass or problem.", show_default=False
     ),
 ]
 

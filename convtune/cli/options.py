@@ -11,18 +11,25 @@ from convtune.warming.scheduling import shard_of
 _WORKLOAD_HELP = "TOML, YAML, JSON, CSV, TSV, ONNX or recorded files, or networks such as resnet50."
 
 Workloads = Annotated[
-    list[str], typer.Argument(metavar="WORKLOAD...", help=_WORKLOAD_HELP, show_default=False)
+    list[str], typer.Argument(metavar="WORKLOAD", help=_WORKLOAD_HELP, show_default=False)
 ]
 OptionalWorkloads = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[WORKLOAD...]", help=_WORKLOAD_HELP, show_default=False),
+    typer.Argument(metavar="WORKLOAD", help=_WORKLOAD_HELP, show_default=False),
 ]
-Device = Annotated[str, typer.Option(help="auto, cpu, cuda:N, or all: a process for each GPU.")]
-Batch = Annotated[str | None, typer.Option(help="Batch sizes, such as 1,8 or 1-64.")]
-Dtype = Annotated[str | None, typer.Option(help="float16, bfloat16, float32, float64, or several.")]
-Layout = Annotated[str | None, typer.Option(help="NCHW, NHWC, or both.")]
+Device = Annotated[
+    str, typer.Option(metavar="NAME", help="auto, cpu, cuda:N, or all: a process for each GPU.")
+]
+Batch = Annotated[str | None, typer.Option(metavar="SIZES", help="Such as 1,8 or 1-64.")]
+Dtype = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAMES", help="float16, bfloat16, float32, float64, complex64 or complex128."
+    ),
+]
+Layout = Annotated[str | None, typer.Option(metavar="NAMES", help="NCHW, NHWC or NCHW,NHWC.")]
 Passes = Annotated[
-    str | None, typer.Option(help="forward, backward_data, backward_filter, or several.")
+    str | None, typer.Option(metavar="NAMES", help="forward, backward_data or backward_filter.")
 ]
 Dim = Annotated[
     list[str] | None, typer.Option(metavar="NAME=VALUES", help="A symbolic size of an ONNX model.")

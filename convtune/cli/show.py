@@ -18,7 +18,7 @@ from convtune.units import format_size, format_time
 
 Text = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[TEXT...]", help="Only entries with these words.", show_default=False),
+    typer.Argument(metavar="TEXT", help="Only entries with these words.", show_default=False),
 ]
 Page = Annotated[
     Path,
