@@ -27,7 +27,7 @@ class Loaded:
     added: int
     updated: int
     refused: tuple[str, ...] = ()  # why each bundle of a pulled folder was left out
-    environments: Counter[Environment] = field(default_factory=Counter, repr=False)
+    _environments: Counter[Environment] = field(default_factory=Counter, repr=False)
 
 
 def entries() -> list[dict[str, Any]]:

@@ -25,6 +25,7 @@ HTTP_WAIT = 30.0  # seconds of silence
 _FETCHED_TOGETHER = 16
 # An object appears only once it is whole, and renaming one would need the right to delete.
 _OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "oss", "oci"}
+_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs"}
 
 # A folder's bundles fail one by one, so that a bad one does not hide the others.
 Found = Bundle | ConvtuneError
@@ -150,13 +151,18 @@ class _Http(Place):
 class _Remote(Place):
     def __init__(self, location: str) -> None:
         super().__init__(location)
-        self._of_objects = location.partition("://")[0].lower() in _OBJECT_STORES
+        scheme = location.partition("://")[0].lower()
+        self._of_objects = scheme in _OBJECT_STORES
         try:
             from fsspec.core import url_to_fs
 
             self._system, self._path = url_to_fs(location)
         except ImportError as error:
-            raise CacheError(f"{self.name} needs a package that is missing: {error}") from error
+            from convtune import installation  # slow to import
+
+            remedy = f"; {installation.remedy(_EXTRAS[scheme])}" if scheme in _EXTRAS else ""
+            message = f"{self.name} needs a package that is missing: {error}{remedy}"
+            raise CacheError(message) from error
         except ValueError as error:
             raise ArgumentError(f"{self.name} is not a usable URL: {_text(error)}") from error
         except Exception as error:  # some file systems connect at once

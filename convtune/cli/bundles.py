@@ -76,7 +76,7 @@ def _print_written(count: int, location: str, as_json: bool) -> None:
 
 
 def _print_loaded(loaded: Loaded, as_json: bool) -> None:
-    fit = fit_of_counts(loaded.environments, *local_environments())
+    fit = fit_of_counts(loaded._environments, *local_environments())
     if as_json:
         counts = {"entries": loaded.entries, "added": loaded.added, "updated": loaded.updated}
         print_json(counts | {"fit": fit.fitting})

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from convtune import installation
 from convtune.errors import ArgumentError, DeviceError
 from convtune.warming.attempt import Device
 from convtune.warming.worker import Relay, Reply, Request, Server, Worker, WorkerError
@@ -80,9 +81,8 @@ def _connected(address: str) -> Iterator[Any]:
         try:
             import ray
         except ImportError as error:
-            raise DeviceError(
-                "Ray is not installed; install convtune with its extra ray"
-            ) from error
+            cause, remedy = installation.first_line(error), installation.remedy("ray")
+            raise DeviceError(f"Ray cannot be imported ({cause}); {remedy}") from error
         if ray.is_initialized():
             yield ray
             return

@@ -77,9 +77,8 @@ def pick_device(device: str) -> Backend:
     try:
         return backends.by_name("cuda:0")
     except DeviceError as error:
-        if installation.cuda_packages():
-            message = f"using the CPU, although CUDA packages are installed: {error}"
-            warnings.warn(message, TuningWarning, stacklevel=5)
+        if device == "all" or installation.gpu_expected():
+            warnings.warn(f"using the CPU, since {error}", TuningWarning, stacklevel=5)
         return backends.host()
 
 

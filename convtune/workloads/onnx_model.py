@@ -6,6 +6,7 @@ from math import prod
 from pathlib import Path
 from typing import Any
 
+from convtune import installation
 from convtune.errors import ArgumentError
 from convtune.workloads.expansion import Collector, jobs_of
 from convtune.workloads.layer import checked, make_layer
@@ -54,8 +55,9 @@ def _read(path: Path) -> Any:
         import onnx
         import onnx.inliner
         from google.protobuf.message import DecodeError
-    except ImportError:
-        raise ArgumentError(f"{path} needs ONNX; install convtune with its extra onnx") from None
+    except ImportError as error:
+        cause, remedy = installation.first_line(error), installation.remedy("onnx")
+        raise ArgumentError(f"{path} needs ONNX ({cause}); {remedy}") from None
     data = read_bytes(path, LARGEST_MODEL)
     try:
         model = onnx.load_model_from_string(data)

@@ -225,7 +225,7 @@ def test_a_real_local_ray_with_a_worker_killed_midway(layers, tmp_path, cache_di
 
 def test_ray_that_is_not_installed_or_gets_one_gpus_name(layers, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    assert "its extra ray" in run("warm", layers, "--ray", "local", code=1).stderr
+    assert "the extra ray" in run("warm", layers, "--ray", "local", code=1).stderr
     assert (
         "with ray, device is"
         in run("warm", layers, "--ray", "local", "--device", "cuda:1", code=2).stderr
