@@ -6,14 +6,15 @@ The rest of convtune sees only NumPy and CuPy arrays, which share the caller's m
 import functools
 import inspect
 import sys
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from types import FunctionType
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
-from convtune import backends
+from convtune import backends, installation
+from convtune.arrays import describe, is_dense
 from convtune.backends.base import Array
 from convtune.backends.cuda import interop
 from convtune.errors import ArgumentError, ArgumentTypeError, ConvtuneError
@@ -94,7 +95,9 @@ def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         exchange = _Exchange(arrays, stack)
         args = tuple(exchange.take(value, name) for name, value in zip(names, args, strict=False))
         kwargs = {name: exchange.take(value, name) for name, value in kwargs.items()}
-        return exchange.give(function(*args, **kwargs))
+        with exchange.in_order():
+            result = function(*args, **kwargs)
+        return exchange.give(result)
 
 
 def _parts(value: Any) -> tuple[Any, ...]:
@@ -126,31 +129,54 @@ class _Exchange:
 
     def __init__(self, named: list[tuple[str, Any]], stack: ExitStack) -> None:
         self._pairs: list[tuple[Any, Array]] = []
-        (name, first), arrays = named[0], [array for _, array in named]
         self._convert: Callable[[Array], Any] = lambda result: result
-        if _is_foreign(first) and not _is_tensor(first):
-            self._convert = functools.partial(_to_dlpack, first)
-            if (index := _gpu_index(first, name)) is not None:
-                stack.enter_context(backends.by_name(f"cuda:{index}").active())
+        self._other_stream: int | None = None
+        arrays = [array for _, array in named]
+        # DLPack does not tell their streams, so their libraries cannot be made to wait.
+        on_gpus = {
+            name: index
+            for name, array in named
+            if not _writable(array) and (index := _gpu_index(array, name)) is not None
+        }
+        self._waits = bool(on_gpus)
+        if on_gpus:
+            name, index = next(iter(on_gpus.items()))
+            stack.enter_context(backends.by_name(f"cuda:{index}").active())
+        if not _writable(arrays[0]):
+            self._convert = functools.partial(_to_dlpack, arrays[0])
         if any(map(_is_tensor, arrays)):
             self._share_with_pytorch(arrays, stack)
+        if on_gpus and backends.gpus().runtime.capturing():
+            raise ArgumentError(
+                f"{name} is a DLPack array, whose stream cannot join a CUDA graph's capture; "
+                "import it with cupy.from_dlpack before the capture"
+            )
 
     def _share_with_pytorch(self, arrays: list[Any], stack: ExitStack) -> None:
         from convtune import tensors
 
         tensor = next(filter(_is_tensor, arrays))
-        index, other_stream = tensors.gpu_index(tensor), None
+        index = tensors.gpu_index(tensor)
         if index is not None and not all(map(_is_tensor, arrays)):
             # The work runs on the stream of the first array's library, in step with the other.
             stack.enter_context(tensors.backend_of(tensor).active())
             cupys, pytorchs = backends.gpus().runtime.stream(), tensors.current_stream(index)
-            other_stream = cupys if tensor is arrays[0] else pytorchs
+            self._other_stream = cupys if tensor is arrays[0] else pytorchs
         if tensor is arrays[0]:
             loan = tensors.Loan(tensor)
             stack.enter_context(loan.active())
             self._convert = loan.as_tensor
-        if other_stream is not None:
-            stack.enter_context(interop.load().in_step_with(other_stream))
+
+    @contextmanager
+    def in_order(self) -> Iterator[None]:
+        """Surround the work, once all is taken: taking a tensor may queue a copy of it."""
+        other = self._other_stream
+        try:
+            with nullcontext() if other is None else interop.load().in_step_with(other):
+                yield
+        finally:
+            if self._waits:  # or an operand's library might reuse its memory too early
+                backends.gpus().runtime.synchronize()
 
     def take(self, value: Any, name: str) -> Any:
         if isinstance(value, tuple) and any(map(_is_foreign, value)):
@@ -208,7 +234,7 @@ def _is_bfloat16(array: Any) -> bool:
 
 
 def _not_shared(array: Any, name: str, error: Exception) -> ArgumentTypeError:
-    reason = str(error).strip().partition("\n")[0]
+    reason = installation.first_line(error)
     return ArgumentTypeError(
         f"{name} is a {type(array).__name__} that cannot share its memory ({reason}); expected a "
         "concrete array on one device, outside transformations such as jax.jit and jax.grad"
@@ -217,13 +243,20 @@ def _not_shared(array: Any, name: str, error: Exception) -> ArgumentTypeError:
 
 def _to_dlpack(like: Any, result: Array) -> Any:
     """Return an array of ``like``'s library; ours, if that library cannot import one."""
-    on_host = isinstance(result, np.ndarray)
-    shared = result if on_host else interop.load().for_dlpack(result)
     if not hasattr(like, "__array_namespace__"):
         package = sys.modules.get(type(like).__module__.partition(".")[0])
         convert = getattr(package, "from_dlpack", None)
-        return result if convert is None else convert(shared)
+        return result if convert is None else convert(result)
     library = like.__array_namespace__()
-    if on_host and (_is_bfloat16(result) or not result.flags.c_contiguous):
+    dense = is_dense(result.shape, result.strides, result.dtype.itemsize)
+    if isinstance(result, np.ndarray) and (_is_bfloat16(result) or not dense):
         return library.asarray(result, device=like.device)
-    return library.from_dlpack(shared, device=like.device)
+    # JAX's arrays have one order in memory.
+    return library.from_dlpack(result if dense else _dense_copy(result), device=like.device)
+
+
+def _dense_copy(array: Array) -> Array:
+    backend = describe(array, "the result")[3]
+    copy = backend.empty(array.shape, array.dtype)
+    backend.copy(copy, array)
+    return copy

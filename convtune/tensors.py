@@ -147,9 +147,10 @@ class Loan:
                 strides = [step // size for step in array.strides]
                 blank = torch.empty(0, dtype=dtype, device=self._like.device)
                 return blank.set_(storage, offset, array.shape, strides)
+        backend = backend_of(self._like)
         with self.active():
-            copy = backends.gpus().backends[self._index].empty(array.shape, array.dtype)
-            backends.gpus().backends[self._index].copy(copy, array)
+            copy = backend.empty(array.shape, array.dtype)
+            backend.copy(copy, array)
         return self.as_tensor(copy)
 
 

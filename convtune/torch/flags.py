@@ -1,7 +1,10 @@
 """convtune's settings, completed by PyTorch's own flags."""
 
 import functools
-from contextvars import Context
+import threading
+from collections.abc import Callable
+from contextvars import Context, copy_context
+from typing import Any
 
 import torch
 
@@ -33,11 +36,28 @@ def _deterministic(given: Settings) -> Settings:
 def _of_the_caller() -> Settings:
     """Autograd runs a GPU's passes on threads of its own, outside the caller's settings block.
 
-    It hands them the context in which ``backward`` was called.
+    PyTorch 2.13 hands them the context in which ``backward`` was called.
     """
     current = config.current()
-    if torch._C._is_key_in_tls("context") and current is Context().run(config.current):
+    if torch._C._is_key_in_tls("context") and _outside_blocks():
         context = torch._C._get_obj_in_tls("context")
         if isinstance(context, Context):
             return context.copy().run(config.current)
     return current
+
+
+def _outside_blocks() -> bool:
+    return config.current() is Context().run(config.current)
+
+
+class Caller:
+    """Where a forward pass ran. PyTorch 2.11 tells its own threads of no other context."""
+
+    def __init__(self) -> None:
+        self._thread, self._context = threading.get_ident(), copy_context()
+
+    def run(self, backward: Callable[..., Any], *arguments: Any) -> Any:
+        knows = threading.get_ident() == self._thread or torch._C._is_key_in_tls("context")
+        if knows or not _outside_blocks():
+            return backward(*arguments)
+        return self._context.copy().run(backward, *arguments)

@@ -12,6 +12,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
 from convtune.errors import OutOfMemoryError
+from convtune.torch.flags import Caller
 
 _LIBRARY = torch.library.Library("convtune", "FRAGMENT")  # type: ignore[no-untyped-call]
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -46,14 +47,21 @@ def define(
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
     operator = getattr(torch.ops.convtune, name).default
     torch.library.register_fake(operator, fake, lib=_LIBRARY)
-    torch.library.register_autograd(operator, backward, setup_context=save, lib=_LIBRARY)
+
+    def setup(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.caller = Caller()
+        save(ctx, inputs, output)
+
+    def derive(ctx: Any, *gradients: Any) -> Any:
+        return ctx.caller.run(backward, ctx, *gradients)
 
     def forward(ctx: Any, *inputs: Any) -> Any:
         output = run(*inputs)
-        save(ctx, inputs, output)
+        setup(ctx, inputs, output)
         return output
 
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    torch.library.register_autograd(operator, derive, setup_context=setup, lib=_LIBRARY)
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(derive)}
     recorded: Any = type(f"convtune_{name}", (torch.autograd.Function,), methods)
 
     def call(*inputs: Any) -> Any:

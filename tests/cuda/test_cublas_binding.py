@@ -25,9 +25,9 @@ def parameters(function):
 
 def test_the_cublas_double_has_the_real_signatures(gpu):
     real = binding.load_library()
-    handling = ("create", "destroy", "set_stream", "set_math_mode")
+    handling = ("create", "set_stream", "set_math_mode")
     ours = gpu.cublas.routines | {name: getattr(gpu.cublas, name) for name in handling}
-    assert len(ours) == 31
+    assert len(ours) == 30
     for name, double in ours.items():
         assert parameters(double) == parameters(getattr(real, name)), name
 

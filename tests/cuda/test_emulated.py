@@ -3,14 +3,12 @@
 import ctypes
 import gc
 import json
-import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import convtune as ct
-from convtune.backends.cuda import backend as backend_module
+from convtune.backends.cuda.cudnn import plans
 from convtune.cache.store import Store
 from tests import reference
 from tests.reference import Geometry
@@ -202,7 +200,7 @@ def test_when_tuning_does_not_fit_the_heuristic_runs(gpu, cache_dir):
 
 
 def test_a_miss_during_capture(gpu, cache_dir, monkeypatch):
-    monkeypatch.setattr(backend_module, "_PLANS_PER_THREAD", 1)
+    monkeypatch.setattr(plans, "MOST_PLANS", 1)
     x, w, _, bias = LAYER.data()
     view, wd, bd = gpu.array(np.repeat(x, 2, -1))[..., ::2], gpu.array(w), gpu.array(bias)
     with pytest.warns(ct.TuningWarning, match="capture") as caught, gpu.runtime.capture() as graph:
@@ -268,21 +266,6 @@ def test_several_devices(emulate):
         ct.plan_forward(*operands[0], device="cuda:1")
 
 
-def test_each_thread_has_its_own_handle_which_ends_with_it(gpu):
-    LAYER.run(gpu)
-    together = threading.Barrier(3)
-
-    def work(_):
-        LAYER.run(gpu)
-        together.wait(60)
-        return len(gpu.cudnn.handles)
-
-    with ThreadPoolExecutor(3) as pool:
-        assert list(pool.map(work, range(3))) == [4, 4, 4]
-    gc.collect()
-    assert len(gpu.cudnn.handles) == 1
-
-
 @pytest.mark.parametrize("order", ["NCHW", "NHWC"])
 def test_dense_operands_are_not_copied(gpu, order):
     x, w, out = (gpu.in_order(array, order) for array in LAYER.data()[:3])
@@ -303,16 +286,6 @@ def test_a_misaligned_pointer_has_its_own_plan(gpu):
     launch = gpu.cudnn.launches[-1]
     assert (grown.tuned, launch.pointers["1"]) == (1, gpu.runtime.locate(view)[1])
     assert launch.plan["operationGraph"]["tensors"][0]["ptrAlignment"] == 2
-
-
-def test_descriptors_stay_bounded_as_alpha_changes(gpu, monkeypatch):
-    monkeypatch.setattr(backend_module, "_PLANS_PER_THREAD", 4)
-    x, w, _, _ = map(gpu.array, LAYER.data())
-    alive = []
-    for step in range(30):
-        ct.conv_forward(x, w, alpha=2 + step)
-        alive.append(len(gpu.cudnn.descriptors))
-    assert alive[10] == alive[-1]
 
 
 def test_bfloat16_on_a_t4_is_a_clear_error(emulate):

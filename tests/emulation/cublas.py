@@ -7,13 +7,13 @@ import ctypes
 import functools
 import inspect
 import itertools
-import threading
 from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import get_blas_funcs, get_lapack_funcs
 
 from convtune.dtypes import numpy_dtype
+from tests.emulation.handle import Handle
 from tests.emulation.memory import Region
 
 DTYPES = {"s": "float32", "d": "float64", "c": "complex64", "z": "complex128"}
@@ -111,26 +111,19 @@ class EmulatedCublas(_Device):
             setattr(self, name, functools.partial(self._call, name))
 
     def create(self):
-        thread = self.runtime.thread
-        assert thread.device in thread.contexts, "this thread has no current context"
         self.runtime.wait()
         handle = next(self._numbers)
-        self.handles[handle] = {"owner": (thread.device, threading.get_ident()), "stream": 0}
+        self.handles[handle] = Handle(self.runtime)
         return handle
 
-    def destroy(self, handle):
-        del self.handles[handle]
-
     def set_stream(self, handle, stream_id):
-        self.handles[handle]["stream"] = stream_id
+        self.handles[handle].claim().stream = stream_id
 
     def set_math_mode(self, handle, mode):
-        self.handles[handle]["math"] = mode
+        self.handles[handle].claim().math = mode
 
     def _call(self, name, *arguments):
-        handle = self.handles[arguments[0]]
-        assert handle["owner"] == (self.runtime.thread.device, threading.get_ident())
-        assert handle["stream"] == self.runtime.stream()
+        self.handles[arguments[0]].use()
         if self.status:
             raise cuBLASError(self.status)
         self.record(name, self.routines[name], arguments)
@@ -236,7 +229,7 @@ class EmulatedCublas(_Device):
         allowed = {"float64": [COMPUTE_64F], "complex128": [COMPUTE_64F]}
         allowed |= dict.fromkeys(("float32", "complex64"), (COMPUTE_32F, COMPUTE_TF32))
         assert compute_type in allowed.get(name, [COMPUTE_32F]) and algo == -1
-        assert self.handles[handle].get("math") == _FULL_PRECISION_REDUCTION
+        assert self.handles[handle].math == _FULL_PRECISION_REDUCTION
         alpha, beta = self.host(alpha, sums)[0], self.host(beta, sums)[0]
 
         def matrices(index, shape):

@@ -16,6 +16,7 @@ from convtune.backends.cuda.cudnn.constants import Attr, Kind, Note, Status, Typ
 from convtune.backends.cuda.cudnn.engines import Target
 from convtune.backends.cuda.cudnn.models import describe
 from tests.emulation import graph as graphs
+from tests.emulation.handle import Handle
 from tests.emulation.memory import Region, meet
 from tests.emulation.runtime import LAUNCH_SECONDS
 
@@ -23,6 +24,7 @@ _PROPERTIES = {
     Attr.ENGINEHEUR_OPERATION_GRAPH: Attr.ENGINEHEUR_DEVICEPROP,
     Attr.ENGINE_OPERATION_GRAPH: Attr.ENGINE_DEVICEPROP,
 }
+_INTERNAL_ERROR = 4000
 _POINTERS = (Type.BACKEND_DESCRIPTOR, Type.HANDLE, Type.VOID_PTR)
 
 
@@ -64,21 +66,14 @@ class EmulatedCudnn:
 
     def _create(self, result):
         thread = self.runtime.thread
-        assert thread.device in thread.contexts, "this thread has no current context"
+        if thread.graph is not None and thread.strict_capture:
+            return _INTERNAL_ERROR
         result[0] = number = next(self._numbers)
-        self.handles[number] = {
-            "device": thread.device,
-            "thread": threading.get_ident(),
-            "stream": 0,
-        }
-        return 0
-
-    def _destroy(self, handle):
-        del self.handles[handle]
+        self.handles[number] = Handle(self.runtime)
         return 0
 
     def _setstream(self, handle, stream):
-        self.handles[handle]["stream"] = stream or 0
+        self.handles[handle].claim().stream = stream or 0
         return 0
 
     def _createdescriptor(self, kind, result):
@@ -105,7 +100,7 @@ class EmulatedCudnn:
         if attribute == Attr.EXECUTION_PLAN_HANDLE:
             self._describe_device(descriptor, Attr.EXECUTION_PLAN_DEVICEPROP)
         elif attribute == Attr.DEVICEPROP_HANDLE:
-            text = self._targets[self.handles[record["handle"]]["device"]].as_json().encode()
+            text = self._targets[self.handles[record["handle"]].device].as_json().encode()
             json_attribute = Attr.DEVICEPROP_JSON_REPRESENTATION
             return self.real.cudnnBackendSetAttribute(
                 descriptor, json_attribute, Type.CHAR, len(text), text
@@ -113,17 +108,11 @@ class EmulatedCudnn:
         return 0
 
     def _describe_device(self, descriptor, attribute):
-        handle = self._own_handle(self.descriptors[descriptor]["handle"])
-        value = ctypes.byref(self._targets[handle["device"]].device.pointer)
+        handle = self.handles[self.descriptors[descriptor]["handle"]].use()
+        value = ctypes.byref(self._targets[handle.device].device.pointer)
         assert not self.real.cudnnBackendSetAttribute(
             descriptor, attribute, Type.BACKEND_DESCRIPTOR, 1, value
         )
-
-    def _own_handle(self, number):
-        handle = self.handles[number]
-        assert handle["thread"] == threading.get_ident(), "a handle is used by a second thread"
-        assert handle["device"] == self.runtime.thread.device, "the handle's device is not current"
-        return handle
 
     def _read(self, descriptor, attribute, type_, element, room):
         array, count = (element * room)(), c_int64()
@@ -151,19 +140,18 @@ class EmulatedCudnn:
         return record
 
     def _execute(self, number, plan, pack):
-        handle, facts, pack = self._own_handle(number), self._facts(plan), self.descriptors[pack]
+        handle, facts, pack = self.handles[number].use(), self._facts(plan), self.descriptors[pack]
         assert pack["kind"] == Kind.VARIANT_PACK
         assert facts["handle"] == number, "the plan was made for another handle"
-        assert handle["stream"] == self.runtime.stream(), "the handle is not on the current stream"
         uids = map(str, pack[Attr.VARIANT_PACK_UNIQUE_IDS])
         pointers = dict(zip(uids, pack[Attr.VARIANT_PACK_DATA_POINTERS], strict=True))
         launch = Launch(
             facts["json"]["engine"]["engineId"],
             facts["json"],
             facts["workspace"],
-            handle["device"],
-            handle["stream"],
-            handle["thread"],
+            handle.device,
+            handle.stream,
+            threading.get_ident(),
             pointers,
             self.runtime.read_from_l2(pointers["1"]),
         )

@@ -8,7 +8,7 @@ import numpy as np
 from convtune.backends.cuda.runtime import Interval, Properties
 from tests.emulation import kernels
 from tests.emulation.cublas import EmulatedCusolver
-from tests.emulation.memory import DeviceArray, Memory, Region
+from tests.emulation.memory import DeviceArray, Memory, Region, meet
 
 KERNEL_SECONDS = 4e-6
 LAUNCH_SECONDS = 10e-6  # of the host, for each kernel
@@ -20,6 +20,8 @@ class _Thread(threading.local):
         self.streams = {}
         self.contexts = set()
         self.graph = None
+        self.strict_capture = False  # PyTorch's mode, in which the libraries may not allocate
+        self.note = None
         self.clock = None  # when the device will be idle; it runs only during a timing
         self.host_clock = 0.0
 
@@ -31,7 +33,7 @@ class EmulatedRuntime:
         self.models = models
         self.memory = Memory()
         self.thread = _Thread()
-        self.copies = 0
+        self.copies = self.synchronizations = 0
         self.releases = []  # the bytes in use at each
         self.launches = []
         self.fault = None  # an error that has ended the context
@@ -51,9 +53,10 @@ class EmulatedRuntime:
             self.thread.streams[device] = previous
 
     @contextmanager
-    def capture(self):
+    def capture(self, strict=False):
         """Record work in a list of steps and run none of it."""
         self.thread.graph = graph = []
+        self.thread.strict_capture = strict
         try:
             with self.use_stream(0xCA97):
                 yield graph
@@ -131,12 +134,24 @@ class EmulatedRuntime:
 
     def synchronize(self):
         self.wait()
+        self.synchronizations += 1
 
     def locate(self, array):
         return array.device, Region.of(array).pointer
 
     def empty(self, shape, dtype):
-        return self.memory.allocate(shape, dtype, self.thread.device, self.stream())
+        array = self.memory.allocate(shape, dtype, self.thread.device, self.stream())
+        if self.thread.note is not None:
+            self.thread.note(array)
+        return array
+
+    @contextmanager
+    def noting_blocks(self, note):
+        previous, self.thread.note = self.thread.note, note
+        try:
+            yield
+        finally:
+            self.thread.note = previous
 
     def release_memory(self):
         self.wait()
@@ -154,6 +169,7 @@ class EmulatedRuntime:
 
     def copy(self, target, source):
         assert target.dtype == source.dtype
+        assert not meet(target.values, source.values), "CuPy would race, or allocate a copy"
         self.copies += 1
         self.enqueue(np.copyto, [Region.of(target), Region.of(source)])
 
@@ -168,12 +184,12 @@ class EmulatedRuntime:
 
     def sum(self, array, axes, dtype):
         kept = tuple(n for axis, n in enumerate(array.shape) if axis not in axes)
-        result = self.empty(kept, array.dtype)
+        result, sums = self.empty(kept, array.dtype), self.empty(kept, dtype)
 
-        def work(target, source):
-            target[...] = source.astype(dtype).sum(axes)
+        def work(target, wide, source):
+            target[...] = wide[...] = source.astype(dtype).sum(axes)
 
-        self.enqueue(work, [Region.of(result), Region.of(array)])
+        self.enqueue(work, [Region.of(result), Region.of(sums), Region.of(array)])
         return result
 
     def qr(self, matrix):

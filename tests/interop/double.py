@@ -37,7 +37,6 @@ class EmulatedInterop:
         self.runtime, self.leases, self.lock = runtime, {}, threading.RLock()
         self.borrowed = []  # the size of each allocation from another library
         self.in_step = []  # pairs of the stream that worked and the one that waited
-        self.synchronizations = 0
         self._local, self._own_empty = threading.local(), runtime.empty
         runtime.empty = self._empty
 
@@ -49,11 +48,6 @@ class EmulatedInterop:
 
     def from_dlpack(self, array):
         return array.on_device
-
-    def for_dlpack(self, array):
-        self.runtime.wait()
-        self.synchronizations += 1
-        return array
 
     @contextmanager
     def borrowing(self, stream, allocate):

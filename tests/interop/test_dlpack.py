@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import convtune as ct
-from convtune.backends.cuda.interop import Block, Interop
+from convtune.backends.cuda.interop import Interop
 from tests.interop.double import EmulatedInterop
 from tests.support import assert_close, random
 
@@ -45,23 +45,35 @@ def test_a_library_that_cannot_import_gets_a_numpy_array():
 
 
 @pytest.mark.cudnn
-def test_an_array_on_a_gpu_runs_there_and_is_finished_when_it_comes_back(lending):
+def test_an_array_on_a_gpu_runs_there_and_is_never_written(lending):
     y = ct.conv_forward(OnGpu(lending.array(X)), OnGpu(lending.array(W)))
-    assert lending.interop.synchronizations == 1
     assert_close(lending.host(y.on_device), ct.conv_forward(X, W))
     with pytest.raises(ct.ArgumentError, match="out is a OnGpu, which convtune never writes"):
         ct.conv_forward(lending.array(X), lending.array(W), out=y)
 
 
+@pytest.mark.cudnn
+def test_the_work_has_finished_before_any_such_operand_can_be_freed(lending):
+    ct.configure(on_miss="heuristic")
+    x, w = lending.array(X), lending.array(W)
+    out = ct.conv_forward(x, w)
+    assert lending.runtime.synchronizations == 0
+    for count, operands in enumerate([(OnGpu(x), w), (x, OnGpu(w))]):
+        ct.conv_forward(*operands)
+        assert ct.conv_forward(*operands, out=out) is out
+        assert lending.runtime.synchronizations == 2 * count + 2
+    with lending.runtime.capture() as graph, pytest.raises(ct.ArgumentError, match="w is a DLP"):
+        ct.conv_forward(x, OnGpu(w))
+    assert not graph
+
+
+@pytest.mark.cudnn
+def test_a_library_is_given_its_results_in_c_order(lending):
+    a = random((3, 4, 4))
+    lu, _ = ct.linalg.lu_factor(OnGpu(lending.array(a)))
+    assert lending.contiguous(lu.on_device)
+    assert_close(lending.host(lu.on_device), ct.linalg.lu_factor(a)[0])
+
+
 def test_the_double_has_the_methods_of_what_it_stands_for():
     assert {name for name in vars(Interop) if name[0] != "_"} <= set(vars(EmulatedInterop))
-
-
-def test_cupy_views_foreign_memory_and_keeps_its_owner():
-    pytest.importorskip("cupy")
-    ml_dtypes = pytest.importorskip("ml_dtypes")
-    view = Interop().view(
-        Block(4096, 48, 0, X), (2, 3, 4), (24, 2, 6), np.dtype(ml_dtypes.bfloat16)
-    )
-    assert (view.data.ptr, view.data.device_id, view.strides) == (4096, 0, (24, 2, 6))
-    assert view.dtype.name == "bfloat16" and view.transpose(0, 2, 1).flags.c_contiguous

@@ -2,6 +2,7 @@
 
 import inspect
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 
 import pytest
@@ -219,6 +220,7 @@ def test_pytorchs_determinism_flags_stop_the_timing(flag, monkeypatch):
     assert (grown.misses, grown.tuned) == (1, 0)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="this PyTorch hands over no context")
 def test_autograds_own_threads_see_the_callers_settings():
     def as_autograd_does(context):
         torch._C._stash_obj_in_tls("context", context)
@@ -233,6 +235,18 @@ def test_autograds_own_threads_see_the_callers_settings():
     thread.start()
     thread.join()
     assert seen == [0.5, 0.7]
+
+
+def test_a_thread_that_is_given_no_context_has_the_forward_passes_settings():
+    x, w = torch.randn(1, 2, 5, 5), torch.randn(2, 2, 3, 3, requires_grad=True)
+    with ct.settings(on_miss="tune", effort="quick"):
+        y = ctt.conv2d(x, w)
+    with counting() as grown:
+        y.grad_fn.apply(torch.ones_like(y))  # the caller's own thread has left the block
+    assert grown.tuned == 0
+    with counting() as grown, ThreadPoolExecutor(1) as autograds:
+        autograds.submit(y.grad_fn.apply, torch.ones_like(y)).result()
+    assert grown.tuned == 1
 
 
 @pytest.mark.cudnn

@@ -122,3 +122,18 @@ def test_tensors_beside_cupy_arrays_keep_both_streams_in_step(torch_gpu):
     assert_close(torch.from_numpy(torch_gpu.host(as_array)), F.conv2d(x, w))
     with pytest.raises(ct.ArgumentError, match="w is on the device cpu"):
         ct.conv_forward(x, w.numpy())
+
+
+@pytest.mark.cudnn
+def test_cupys_stream_also_waits_for_the_copy_of_a_negated_tensor(torch_gpu, monkeypatch):
+    x, w = operands()
+    waits_before_copy, clone = [], torch.Tensor.clone
+
+    def noted(tensor):
+        waits_before_copy.append(len(torch_gpu.interop.in_step))
+        return clone(tensor)
+
+    monkeypatch.setattr(torch.Tensor, "clone", noted)
+    y = ct.conv_forward(torch_gpu.array(x.numpy()), torch._neg_view(w))
+    assert (waits_before_copy, len(torch_gpu.interop.in_step)) == ([0], 1)
+    assert_close(torch.from_numpy(torch_gpu.host(y)), -F.conv2d(x, w))

@@ -178,8 +178,7 @@ def test_each_thread_and_device_has_its_own_handle(emulate):
         for index, found in enumerate(pool.map(linalg.inv, [first, second] * 6)):
             check(gpus, found, np.linalg.inv(values))
             assert found.device == index % 2
-    gc.collect()
-    assert not gpus.cublas.handles
+    assert {handle.device for handle in gpus.cublas.handles.values()} == {0, 1}
     for other in (second, values):
         with pytest.raises(ct.ArgumentError, match=r"b is on .*, but a is on cuda:0"):
             linalg.solve(first, other)

@@ -1,10 +1,8 @@
 """One GPU as a back end."""
 
-import threading
-from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, suppress
-from functools import cached_property
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import cached_property, partial
 from math import prod
 from typing import Any
 
@@ -16,18 +14,16 @@ from convtune.backends.cuda import kernels, stopwatch
 from convtune.backends.cuda.convolution import CudnnCandidate
 from convtune.backends.cuda.cublas.algebra import CudaAlgebra
 from convtune.backends.cuda.cublas.binding import load_library as load_cublas
-from convtune.backends.cuda.cudnn.binding import Handle, cublas_version, version_text
-from convtune.backends.cuda.cudnn.engines import Target
+from convtune.backends.cuda.cudnn.binding import cublas_version, version_text
 from convtune.backends.cuda.cudnn.errata import Platform
 from convtune.backends.cuda.cudnn.planner import Built, Planner, typical_scalars
+from convtune.backends.cuda.cudnn.plans import Plans
+from convtune.backends.cuda.handles import PerThread
 from convtune.backends.cuda.pointwise import GEMM, GemmCandidate
 from convtune.backends.cuda.runtime import Runtime
 from convtune.dtypes import compute_dtype
 from convtune.errors import DeviceError, DeviceLostError, UnsupportedError
 from convtune.problem import NHWC, Problem, Shape
-
-# Enough for every pass of a large network, and for the candidates of one search beside them.
-_PLANS_PER_THREAD = 2048
 
 
 class CudaBackend(Backend):
@@ -46,7 +42,7 @@ class CudaBackend(Backend):
         }
         self.algebra = CudaAlgebra(self, cublas)
         self._cublas, self._lost = cublas, False
-        self._local = threading.local()
+        self.plans = PerThread(runtime, index, partial(Plans, runtime, cudnn, self.platform))
         self._captured: dict[int, object] = {}
 
     @cached_property
@@ -57,43 +53,28 @@ class CudaBackend(Backend):
 
     @property
     def planner(self) -> Planner:
-        """This thread's planner: neither a handle nor a plan may be shared."""
-        local = self._local
-        if not hasattr(local, "planner"):
-            self.runtime.bind_context(self.index)
-            local.plans = OrderedDict()
-            local.planner = Planner(Target(Handle(self.cudnn)), self.platform)
-        planner: Planner = local.planner
-        return planner
-
-    def thread_plan(self, problem: Problem, name: str, alpha: float, beta: float) -> Built:
-        planner, key = self.planner, (problem, name, alpha, beta)
-        plans: OrderedDict[object, Built] = self._local.plans
-        if key in plans:
-            plans.move_to_end(key)
-            return plans[key]
-        built = plans[key] = planner.build(problem, name, alpha, beta)
-        if len(plans) > _PLANS_PER_THREAD:
-            plans.popitem(last=False)
-        return built
+        return self.plans().planner()
 
     def candidates(self, problem: Problem, effort: str, limit: int) -> Iterator[Candidate]:
         for built in self.planner.candidates(problem, effort == "exhaustive", limit):
-            yield CudnnCandidate(self, problem, built)
+            yield self._offered(problem, built)
         with suppress(UnsupportedError):
             yield GemmCandidate(self, problem)
 
     def neighbours(self, problem: Problem, candidate: Candidate) -> Iterator[Candidate]:
         if isinstance(candidate, CudnnCandidate):
             for built in self.planner.neighbours(problem, candidate.name):
-                yield CudnnCandidate(self, problem, built)
+                yield self._offered(problem, built)
+
+    def _offered(self, problem: Problem, built: Built) -> Candidate:
+        self.plans().offer(problem, built)
+        return CudnnCandidate(self, problem, built)
 
     def build(self, problem: Problem, name: str) -> Candidate:
         if name == GEMM:
             return GemmCandidate(self, problem)
-        return CudnnCandidate(
-            self, problem, self.thread_plan(problem, name, *typical_scalars(problem))
-        )
+        built = self.plans().get(problem, name, *typical_scalars(problem))
+        return CudnnCandidate(self, problem, built)
 
     def time(self, run: Callable[[], None], repeats: int) -> float:
         return repeats * stopwatch.seconds(self.runtime, run, repeats, None)
@@ -114,10 +95,9 @@ class CudaBackend(Backend):
     def capturing(self) -> bool:
         return self.runtime.capturing()
 
-    def keep_if_capturing(self, resource: object) -> None:
+    def keep(self, resource: object) -> None:
         """A CUDA graph reuses plans and temporaries at each replay, and never says when it ends."""
-        if self.runtime.capturing():
-            self._captured[id(resource)] = resource
+        self._captured[id(resource)] = resource
 
     def release_memory(self) -> None:
         if not self._lost:  # it would fail, and hide the first error
@@ -130,9 +110,11 @@ class CudaBackend(Backend):
         return self.runtime.empty(shape, dtype)
 
     def temporary(self, shape: Shape, dtype: np.dtype[Any]) -> Array:
-        array = self.runtime.empty(shape, dtype)
-        self.keep_if_capturing(array)
-        return array
+        with self._keeping_temporaries():
+            return self.runtime.empty(shape, dtype)
+
+    def _keeping_temporaries(self) -> AbstractContextManager[None]:
+        return self.runtime.noting_blocks(self.keep) if self.capturing() else nullcontext()
 
     def upload(self, host: NDArray[Any]) -> Array:
         return self.runtime.upload(host)
@@ -162,7 +144,8 @@ class CudaBackend(Backend):
         return a_start < b_end and b_start < a_end
 
     def sum(self, array: Array, axes: Shape) -> Array:
-        return self.runtime.sum(array, axes, compute_dtype(array.dtype.name))
+        with self._keeping_temporaries():  # CuPy allocates partial sums of its own
+            return self.runtime.sum(array, axes, compute_dtype(array.dtype.name))
 
     def epilogue(self, problem: Problem, operands: Operands) -> None:
         shape, real = problem.shapes[2], np.dtype(compute_dtype(problem.dtype)).type

@@ -82,10 +82,11 @@ class CudnnCandidate(GpuCandidate):
         if self._nodes:
             arrays.append(self._zero_bias() if operands.bias is None else operands.bias)
             arrays += [] if operands.z is None else [operands.z]
-        built = backend.thread_plan(self.problem, self.name, operands.alpha, operands.beta)
+        built = backend.plans().get(self.problem, self.name, operands.alpha, operands.beta)
         if built.workspace > self.workspace:
             raise UnsupportedError(f"{self.name} needs more workspace with this alpha and beta")
-        backend.keep_if_capturing(built)
+        if backend.capturing():
+            backend.keep(built)
         scratch = 0 if workspace is None else backend.pointer(workspace) + self._reserved
         try:
             built.plan.launch(backend.runtime.stream(), list(map(backend.pointer, arrays)), scratch)

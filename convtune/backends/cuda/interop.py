@@ -9,6 +9,7 @@ import numpy as np
 
 from convtune import backends
 from convtune.backends.base import Array
+from convtune.backends.cuda.runtime import Lender, is_capturing
 from convtune.problem import Shape
 
 
@@ -42,25 +43,27 @@ class Interop:
         """Return a view that the current stream may read."""
         return self._cupy.from_dlpack(array)
 
-    def for_dlpack(self, array: Array) -> Any:
-        """Return an array for another library to import, once the current stream has finished.
-
-        That library does not know our stream, and might reuse the operands' memory too early.
-        """
-        self._cupy.cuda.get_current_stream().synchronize()
-        return array
-
     @contextmanager
     def borrowing(self, stream: int, allocate: Callable[[int], Block]) -> Iterator[None]:
         """Run on a stream of the current device, and take all new memory from ``allocate``."""
-        allocator = self._cupy.cuda.using_allocator(lambda size: self._memory(allocate(size)))
-        with self._stream(stream), allocator:
-            yield
+        cuda = self._cupy.cuda
+        previous = cuda.get_current_stream()
+        # Leaving a "with stream" block would undo the caller's own Stream.use().
+        self._stream(stream).use()
+        try:
+            with cuda.using_allocator(Lender(lambda size: self._memory(allocate(size)))):
+                yield
+        finally:
+            previous.use()
 
     @contextmanager
     def in_step_with(self, stream: int) -> Iterator[None]:
         """Order the current stream's work after what another has queued, and before its next."""
         ours, theirs = self._cupy.cuda.get_current_stream(), self._stream(stream)
+        # Recorded work runs at another time, and a wait for work outside would ruin the capture.
+        if ours.ptr == theirs.ptr or (is_capturing(ours) and not is_capturing(theirs)):
+            yield
+            return
         ours.wait_event(theirs.record())
         try:
             yield
@@ -73,14 +76,11 @@ class Interop:
         return cuda.MemoryPointer(memory, 0)
 
     def _stream(self, pointer: int) -> Any:
-        streams = self._cupy.cuda.Stream
-        if not pointer:
-            return streams.null
-        return _external_stream(streams, pointer, self._cupy.cuda.runtime.getDevice())
+        return _external_stream(self._cupy.cuda.Stream, pointer)
 
 
 @functools.cache
-def _external_stream(streams: Any, pointer: int, device: int) -> Any:
+def _external_stream(streams: Any, pointer: int) -> Any:
     """Kept for ever, since CuPy may destroy a stream along with the object that stands for it."""
     return streams.from_external(_StreamHandle(pointer))
 

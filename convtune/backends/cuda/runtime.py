@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +26,20 @@ class Properties(NamedTuple):
 class Interval(NamedTuple):
     seconds: float
     host_was_late: bool  # the device began before all of the work was enqueued
+
+
+def is_capturing(stream: Any) -> bool:
+    # The legacy stream cannot capture, and asking it during another's capture is an error.
+    return bool(stream.ptr > 1 and stream.is_capturing())
+
+
+class Lender(NamedTuple):
+    """Another library's allocator. That library reserves the memory of its own CUDA graphs."""
+
+    allocate: Callable[[int], Any]
+
+    def __call__(self, size: int) -> Any:
+        return self.allocate(size)
 
 
 class Runtime:
@@ -60,9 +74,7 @@ class Runtime:
         return int(self._cupy.cuda.get_current_stream().ptr)
 
     def capturing(self) -> bool:
-        stream = self._cupy.cuda.get_current_stream()
-        # The legacy stream cannot capture, and asking it during another's capture is an error.
-        return bool(stream.ptr > 1 and stream.is_capturing())
+        return is_capturing(self._cupy.cuda.get_current_stream())
 
     def elapsed(self, prepare: Callable[[], None], work: Callable[[], None]) -> Interval:
         """Time on the device what ``work`` enqueues, behind what ``prepare`` does."""
@@ -87,6 +99,18 @@ class Runtime:
 
     def empty(self, shape: Shape, dtype: np.dtype[Any]) -> Array:
         return self._cupy.empty(shape, dtype)
+
+    def noting_blocks(self, note: Callable[[object], None]) -> AbstractContextManager[None]:
+        """Give ``note`` each block that is allocated within, unless another library lends it."""
+        allocate = self._cupy.cuda.get_allocator()
+
+        def noted(size: int) -> Any:
+            block = allocate(size)
+            note(block)
+            return block
+
+        noting = self._cupy.cuda.using_allocator(noted)
+        return nullcontext() if isinstance(allocate, Lender) else noting
 
     def release_memory(self) -> None:
         """CuPy's pool keeps freed blocks, where no other library can reach them."""

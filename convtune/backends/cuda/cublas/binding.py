@@ -1,9 +1,6 @@
 """cuBLAS through nvmath's binding: loading, constants, handles and errors."""
 
 import functools
-import os
-import sys
-import threading
 from collections.abc import Iterator
 from enum import IntEnum
 from typing import Any
@@ -12,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convtune import installation
+from convtune.backends.cuda.handles import NO_START_IN_CAPTURE, PerThread
 from convtune.backends.cuda.runtime import Runtime
 from convtune.errors import DeviceError, OutOfMemoryError
 
@@ -94,47 +92,28 @@ def host_scalars(alpha: complex, beta: complex, dtype: str) -> tuple[NDArray[Any
     return values, values.ctypes.data, values.ctypes.data + values.itemsize
 
 
-class _Handle:
-    """A cuBLAS context on the device that is current as it is made. It serves one thread."""
-
-    pointer = 0
-
-    def __init__(self, library: Any) -> None:
-        self._library, self._process = library, os.getpid()
-        self.pointer = library.create()
-        # Otherwise the partial sums of a split 16-bit product are added in 16 bits.
-        library.set_math_mode(self.pointer, Math.DISALLOW_REDUCED_PRECISION_REDUCTION)
-
-    def __del__(self, exiting: Any = sys.is_finalizing, process: Any = os.getpid) -> None:
-        # The driver may be gone when the interpreter exits, and a forked child never had it.
-        if self.pointer and not exiting() and process() == self._process:
-            self._library.destroy(self.pointer)
-
-
 class Cublas:
     """Calls a routine with this thread's handle, on the current stream."""
 
     def __init__(self, runtime: Runtime, index: int, library: Any) -> None:
-        self._runtime, self._index = runtime, index
+        self._runtime = runtime
         self._library = load_library() if library is None else library
-        self._local = threading.local()
+        self._handle = PerThread(runtime, index, self._new_handle)
 
     def __call__(self, routine: str, *arguments: int) -> None:
-        library, local = self._library, self._local
+        library = self._library
         try:
-            if not hasattr(local, "handle"):
-                local.handle = self._new_handle()
-            library.set_stream(local.handle.pointer, self._runtime.stream())
-            getattr(library, routine)(local.handle.pointer, *arguments)
+            handle = self._handle()
+            library.set_stream(handle, self._runtime.stream())
+            getattr(library, routine)(handle, *arguments)
         except library.cuBLASError as error:
             kind = OutOfMemoryError if error.status == Status.ALLOC_FAILED else DeviceError
             raise kind(f"cuBLAS could not run {routine}: {error}") from error
 
-    def _new_handle(self) -> _Handle:
+    def _new_handle(self) -> int:
         if self._runtime.capturing():
-            raise DeviceError(
-                "cuBLAS cannot start while a CUDA graph is captured; "
-                "make the call once on this thread before the capture"
-            )
-        self._runtime.bind_context(self._index)
-        return _Handle(self._library)
+            raise DeviceError(f"cuBLAS {NO_START_IN_CAPTURE}")
+        handle: int = self._library.create()
+        # Otherwise the partial sums of a split 16-bit product are added in 16 bits.
+        self._library.set_math_mode(handle, Math.DISALLOW_REDUCED_PRECISION_REDUCTION)
+        return handle

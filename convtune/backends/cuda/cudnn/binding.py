@@ -16,11 +16,9 @@ OLDEST_VERSION = 91000
 
 SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "cudnnGetVersion": (c_size_t, []),
-    "cudnnGetCudartVersion": (c_size_t, []),
     "cudnnGetErrorString": (c_char_p, [c_int]),
     "cudnnGetLastErrorString": (None, [c_char_p, c_size_t]),
     "cudnnCreate": (c_int, [POINTER(c_void_p)]),
-    "cudnnDestroy": (c_int, [c_void_p]),
     "cudnnSetStream": (c_int, [c_void_p, c_void_p]),
     "cudnnBackendCreateDescriptor": (c_int, [c_int, POINTER(c_void_p)]),
     "cudnnBackendDestroyDescriptor": (c_int, [c_void_p]),
@@ -33,7 +31,7 @@ SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "cudnnBackendExecute": (c_int, [c_void_p, c_void_p, c_void_p]),
 }
 
-# Every type that is not listed is an enumeration or an int32.
+# Every type that is not listed is an enumeration.
 _ELEMENTS: dict[Type, Any] = {
     Type.HANDLE: c_void_p,
     Type.BOOLEAN: ctypes.c_bool,
@@ -125,40 +123,23 @@ def check(library: Any, status: int, action: str) -> None:
     raise CudnnError(message, status)
 
 
-class _Owned:
-    """A native object that is destroyed with its Python owner."""
-
-    _destructor: str
+class Handle:
+    """A cuDNN context on the device that is current as it is made. It lasts as the process does."""
 
     def __init__(self, library: Any) -> None:
-        self.library = library
-        self.pointer = c_void_p()
-        self._process = os.getpid()
-
-    def __del__(self, exiting: Any = sys.is_finalizing, process: Any = os.getpid) -> None:
-        # The driver may be gone when the interpreter exits, and a forked child never had it.
-        if self.pointer and not exiting() and process() == self._process:
-            getattr(self.library, self._destructor)(self.pointer)
-
-
-class Handle(_Owned):
-    """A cuDNN context on the device that is current as it is made. It serves one thread."""
-
-    _destructor = "cudnnDestroy"
-
-    def __init__(self, library: Any) -> None:
-        super().__init__(library)
+        self.library, self.pointer = library, c_void_p()
         check(library, library.cudnnCreate(byref(self.pointer)), "start")
 
+    def use_stream(self, stream: int) -> None:
+        check(self.library, self.library.cudnnSetStream(self.pointer, stream), "take a stream")
 
-class Descriptor(_Owned):
+
+class Descriptor:
     """A back-end descriptor. With attributes it is finalized; without, cuDNN fills it."""
 
-    _destructor = "cudnnBackendDestroyDescriptor"
-
     def __init__(self, library: Any, kind: Kind, attributes: Attributes | None = None) -> None:
-        super().__init__(library)
-        self._parts: list[_Owned] = []
+        self.library, self.pointer, self._process = library, c_void_p(), os.getpid()
+        self._parts: list[Descriptor] = []
         status = library.cudnnBackendCreateDescriptor(kind, byref(self.pointer))
         check(library, status, f"create {kind.name}")
         if attributes is None:
@@ -167,11 +148,16 @@ class Descriptor(_Owned):
             self._set(attribute, type_, value)
         check(library, library.cudnnBackendFinalize(self.pointer), f"finalize {kind.name}")
 
+    def __del__(self, exiting: Any = sys.is_finalizing, process: Any = os.getpid) -> None:
+        # The driver may be gone when the interpreter exits, and a forked child never had it.
+        if self.pointer and not exiting() and process() == self._process:
+            self.library.cudnnBackendDestroyDescriptor(self.pointer)
+
     def _set(self, attribute: Attr, type_: Type, value: Any) -> None:
         values = list(value) if isinstance(value, list | tuple | bytes) else [value]
         # cuDNN may keep pointers to the parts, so they live as long as this descriptor.
-        self._parts += [part for part in values if isinstance(part, _Owned)]
-        plain = [part.pointer if isinstance(part, _Owned) else part for part in values]
+        self._parts += [part for part in values if isinstance(part, Descriptor)]
+        plain = [getattr(part, "pointer", part) for part in values]
         # The spare element ends a string.
         array = (_ELEMENTS.get(type_, c_int) * (len(plain) + 1))(*plain)
         status = self.library.cudnnBackendSetAttribute(

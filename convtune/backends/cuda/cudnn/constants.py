@@ -8,10 +8,8 @@ from enum import IntEnum
 
 class Status(IntEnum):
     SUCCESS = 0
-    NOT_INITIALIZED = 1001
     SUBLIBRARY_VERSION_MISMATCH = 1002
     SUBLIBRARY_LOADING_FAILED = 1008
-    BAD_PARAM = 2000
     NOT_SUPPORTED = 3000
     INTERNAL_ERROR_HOST_ALLOCATION_FAILED = 4003
     INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED = 4004
@@ -51,7 +49,7 @@ class Type(IntEnum):
     NUMERICAL_NOTE = 11
     POINTWISE_MODE = 14
     BACKEND_DESCRIPTOR = 15
-    INT32 = 23
+    BEHAVIOR_NOTE = 19
     CHAR = 24
 
 
@@ -123,6 +121,7 @@ class Attr(IntEnum):
     ENGINE_GLOBAL_INDEX = 1301
     ENGINE_KNOB_INFO = 1302
     ENGINE_NUMERICAL_NOTE = 1303
+    ENGINE_BEHAVIOR_NOTE = 1305
     ENGINE_DEVICEPROP = 1307
     DEVICEPROP_HANDLE = 2701
     DEVICEPROP_JSON_REPRESENTATION = 2702
@@ -172,6 +171,10 @@ class Note(IntEnum):
     STRICT_NAN_PROP = 9
 
 
+class Behavior(IntEnum):
+    RUNTIME_COMPILATION = 0
+
+
 PREFIXES: dict[type[IntEnum], str] = {
     Status: "CUDNN_STATUS_{}",
     Kind: "CUDNN_BACKEND_{}_DESCRIPTOR",
@@ -183,4 +186,5 @@ PREFIXES: dict[type[IntEnum], str] = {
     Pointwise: "CUDNN_POINTWISE_{}",
     Heuristic: "CUDNN_HEUR_MODE_{}",
     Note: "CUDNN_NUMERICAL_NOTE_{}",
+    Behavior: "CUDNN_BEHAVIOR_NOTE_{}",
 }

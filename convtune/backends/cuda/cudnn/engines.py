@@ -12,7 +12,7 @@ from convtune.backends.cuda.cudnn.binding import (
     Handle,
     check,
 )
-from convtune.backends.cuda.cudnn.constants import Attr, Heuristic, Kind, Note, Type
+from convtune.backends.cuda.cudnn.constants import Attr, Behavior, Heuristic, Kind, Note, Type
 from convtune.backends.cuda.cudnn.graph import Uid, has_pointwise_nodes, operations
 from convtune.errors import UnsupportedError
 from convtune.problem import Problem
@@ -143,6 +143,12 @@ def engine_notes(engine: Descriptor) -> tuple[str, ...]:
     return tuple(known.get(note, f"note_{note}") for note in sorted(notes))
 
 
+def is_compiled(engine: Descriptor) -> bool:
+    """Tell whether each plan of an engine is compiled as it is made."""
+    notes = engine.numbers(Attr.ENGINE_BEHAVIOR_NOTE, Type.BEHAVIOR_NOTE, _MOST_NOTES)
+    return Behavior.RUNTIME_COMPILATION in notes
+
+
 def knob_ranges(engine: Descriptor) -> dict[int, range]:
     try:
         return {
@@ -171,7 +177,7 @@ def _read_config(result: Descriptor) -> Config:
 
 
 class ExecutionPlan:
-    """One configuration, ready to launch. Like its handle, it serves one thread."""
+    """One configuration, ready to launch. Like its handle, it serves one thread at a time."""
 
     def __init__(self, graph: Graph, engine: Descriptor, config: Config) -> None:
         self.library = graph.library

@@ -4,8 +4,9 @@ import re
 from math import prod
 from typing import NamedTuple
 
+from convtune.arrays import ALIGNMENT
 from convtune.backends.cuda import staging
-from convtune.backends.cuda.cudnn.graph import ALIGNMENT, has_pointwise_nodes
+from convtune.backends.cuda.cudnn.graph import has_pointwise_nodes
 from convtune.dtypes import ITEMSIZE
 from convtune.problem import BACKWARD_FILTER, FORWARD, Epilogue, Problem, Shape
 

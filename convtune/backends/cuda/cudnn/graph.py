@@ -3,6 +3,7 @@
 from enum import IntEnum
 from typing import Any
 
+from convtune.arrays import ALIGNMENT
 from convtune.backends.cuda.cudnn.binding import Attributes, Descriptor
 from convtune.backends.cuda.cudnn.constants import Attr, Data, Kind, Mode, Nan, Pointwise, Type
 from convtune.dtypes import ITEMSIZE, compute_dtype
@@ -15,8 +16,6 @@ from convtune.problem import (
     Shape,
     dense_strides,
 )
-
-ALIGNMENT = 16
 
 
 class Uid(IntEnum):

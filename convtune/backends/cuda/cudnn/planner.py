@@ -4,6 +4,7 @@ Nothing here needs a device, so ``convtune plan`` and the back end share all of 
 """
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from convtune.backends.cuda.cudnn.engines import (
     Graph,
     Target,
     engine_notes,
+    is_compiled,
     knob_ranges,
 )
 from convtune.backends.cuda.cudnn.forms import Form, channel_multiples
@@ -27,6 +29,8 @@ from convtune.problem import Problem
 _WORTH_SPLITTING = 2**20
 _USUAL_PARTS = (2, 8)
 _MOST_PARTS = 256
+# Of one family. Only an exhaustive search would time more, and each runs a compiler.
+_MOST_COMPILED = 3
 
 
 class Built(NamedTuple):
@@ -35,6 +39,7 @@ class Built(NamedTuple):
     plan: ExecutionPlan
     notes: tuple[str, ...]
     workspace: int
+    compiled: bool  # building it ran a compiler
 
     @property
     def name(self) -> str:
@@ -122,14 +127,17 @@ class Planner:
         # Fused forms lead only with ReLU or no activation: the others run on a generic engine.
         if problem.epilogue.activation not in (None, "relu"):
             graphs = dict(sorted(graphs.items(), key=lambda item: item[0].fused))
-        seen = set()
+        seen, compiled = set(), Counter[str]()
         modes = [Heuristic.A, Heuristic.FALLBACK] + [None] * every_engine
         for mode, (form, graph) in itertools.product(modes, graphs.items()):
             for config in graph.every_engine() if mode is None else graph.suggested(mode):
-                if (form, config) not in seen:
+                enough = compiled[_family(form, config)] >= _MOST_COMPILED and not every_engine
+                if (form, config) not in seen and not enough:
                     seen.add((form, config))
                     with suppress(UnsupportedError):
-                        yield self._plan(problem, form, graph, config)
+                        built = self._plan(problem, form, graph, config)
+                        compiled[built.family] += built.compiled
+                        yield built
 
     def build(self, problem: Problem, name: str, alpha: float, beta: float) -> Built:
         form, rest = Form.parse(name)
@@ -152,4 +160,5 @@ class Planner:
             if reason := errata.forbidden_note(problem, notes):
                 raise UnsupportedError(reason)
             plan = ExecutionPlan(graph, engine, config)
-        return Built(form, config, plan, notes, form.reserved(problem) + plan.workspace)
+        workspace = form.reserved(problem) + plan.workspace
+        return Built(form, config, plan, notes, workspace, is_compiled(engine))
