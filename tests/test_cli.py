@@ -158,18 +158,6 @@ def test_a_gpu_that_is_not_there_is_no_reason_to_use_the_cpu(network, cache_dir)
     assert not cache_dir.exists()
 
 
-@pytest.mark.parametrize("installed", [{}, {"cupy-cuda13x": "14.2.0"}])
-def test_auto_warns_when_a_gpu_was_to_be_expected(network, monkeypatch, installed):
-    def no_gpus():
-        raise ct.DeviceError("no GPU was found")
-
-    monkeypatch.setattr(ct.backends, "gpus", no_gpus)
-    monkeypatch.setattr(installation, "cuda_packages", lambda: installed)
-    result = run("check", network, code=1)
-    assert result.stdout.startswith("device cpu")
-    assert ("warning: using the CPU" in result.stderr) == bool(installed)
-
-
 def test_results_that_cannot_be_saved_exit_with_1(network):
     options = ("--device", "cpu", "--passes", "backward_data", "--cache-dir", network / "cache")
     assert "could not be saved" in run("warm", network, *options, code=1).stderr

@@ -1,16 +1,25 @@
 """What a user who lacks a package, a library or a driver is told."""
 
 import ctypes
+import importlib
 import re
+import sys
 import tomllib
 from importlib import metadata
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
+import numpy as np
 import pytest
+from typer.testing import CliRunner
 
-from convtune import installation
+import convtune as ct
+from convtune import backends, installation, selftest
+from convtune.backends.cuda import system
+from convtune.backends.cuda.cudnn import binding, models
+from convtune.cli import app
 from tests.support import ROOT, python
 
+LAYER = {"conv": [{"input": [1, 1], "filters": 1, "kernel": 1}]}
 EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
 CU12 = {"cupy-cuda12x": "14.0.1", "nvidia-cudnn-cu12": "9.10.2.21"}
 CU13 = {"cupy-cuda13x": "14.0.1", "nvidia-cudnn-cu13": "9.19.0.56"}
@@ -108,16 +117,133 @@ def test_the_drivers_version_is_read(monkeypatch, reported, major):
     assert installation.driver_cuda() == major
 
 
-def test_without_cupy_only_the_cpu_is_listed_and_a_gpu_says_what_to_install():
+def fails(*arguments, code=1):
+    """Run a command that must fail, and return its errors."""
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert (result.exit_code, result.stdout) == (code, "")
+    return result.stderr
+
+
+@pytest.fixture
+def cupy(machine, monkeypatch):
+    """A function that says what ``import cupy`` gives, before the GPUs are looked for anew."""
+    monkeypatch.setattr(backends, "_gpus", None)
+    monkeypatch.setattr(system, "load", system.load.__wrapped__)
+    return lambda module: monkeypatch.setitem(sys.modules, "cupy", module)
+
+
+def cupy_that_counts(count):
+    cuda = SimpleNamespace(runtime=SimpleNamespace(getDeviceCount=count))
+    return SimpleNamespace(RawKernel=print, ndarray=type("ndarray", (), {}), cuda=cuda)
+
+
+def no_driver():
+    raise RuntimeError("cudaErrorInsufficientDriver")
+
+
+@pytest.mark.parametrize(
+    ("module", "message"),
+    [
+        (None, 'CuPy cannot be imported .*install the extra cu13: pip install .*"cupy-cuda13x'),
+        (ModuleType("cupy"), "CuPy cannot be imported .*no attribute.*the extra cu13"),
+        (cupy_that_counts(no_driver), "no GPU was found .*InsufficientDriver.*release 580"),
+        (cupy_that_counts(lambda: 0), "no GPU was found .*lists none"),
+    ],
+    ids=["no CuPy", "an emptied folder", "no driver", "no device"],
+)
+def test_asking_for_a_gpu_never_gives_the_cpu_in_silence(cupy, cache_dir, module, message):
+    cupy(module)
+    assert ct.devices() == ["cpu"]
+    x = np.ones((1, 1, 1), "float32")
+    for operands in ((x, x), (ct.TensorDescriptor.of(x), ct.FilterDescriptor.of(x))):
+        with pytest.raises(ct.DeviceError, match=message):
+            ct.plan_forward(*operands, device="cuda:0")
+    with pytest.raises(ct.DeviceError, match=message):
+        ct.warm(LAYER, device="cuda")
+    for command in ("warm", "check"):
+        assert re.search(message, fails(command, "resnet50", "--device", "cuda:0"))
+    assert not cache_dir.exists()
+    with pytest.warns(ct.TuningWarning, match=f"using the CPU.*{message}"):
+        ct.warm(LAYER, device="all", time_limit=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("packages", "driver", "warns"), [({}, None, False), (CU13, None, True), ({}, 12, True)]
+)
+def test_auto_warns_when_a_gpu_was_to_be_expected(machine, cupy, packages, driver, warns):
+    cupy(None)
+    machine(packages, driver)
+    result = CliRunner().invoke(app, ["check", "resnet50", "--batch", "1"])
+    assert result.stdout.startswith("device cpu")
+    assert bool(re.search("warning: using the CPU.*pip install", result.stderr)) == warns
+
+
+def test_doctor_says_what_a_gpu_would_need(cupy, monkeypatch):
+    cupy(None)
+    monkeypatch.setattr(selftest, "PROBLEMS", ())
+    result = CliRunner().invoke(app, ["doctor"], catch_exceptions=False)
+    assert result.exit_code == 0
+    assert re.search("for a GPU: CuPy cannot be imported.*pip install", result.stdout)
+
+
+@pytest.fixture
+def fresh_cudnn(machine, monkeypatch):
+    """cuDNN is looked for anew, among packages for CUDA 12."""
+    machine(CU12)
+    monkeypatch.setattr(models, "load_library", binding.load_library.__wrapped__)
+    monkeypatch.setattr(binding, "cublas_version", binding.cublas_version.__wrapped__)
+
+
+def test_planning_without_the_cuda_extra(fresh_cudnn, monkeypatch):
+    monkeypatch.setitem(sys.modules, "cuda.pathfinder", None)
+    errors = fails("plan", "resnet50", "--gpu", "h100")
+    assert re.search('was not found .*install the extra cu12: .*"nvidia-cudnn-cu12>=9.10"', errors)
+
+
+@pytest.mark.parametrize(("number", "text"), [(8907, "8.9.7"), (90900, "9.9.0")])
+def test_planning_with_an_old_cudnn(fresh_cudnn, monkeypatch, number, text):
+    library = SimpleNamespace(cudnnGetVersion=lambda: number, cublasGetProperty=lambda *_: 0)
+    monkeypatch.setattr(binding, "_load", lambda name, title: library)
+    errors = fails("plan", "resnet50", "--gpu", "h100")
+    assert re.search(f'cuDNN {text} is loaded.*pip install "nvidia-cudnn-cu12>=9.10"', errors)
+
+
+@pytest.mark.parametrize("module", ["onnx", "google.protobuf.message"])
+def test_a_model_without_onnx_or_a_part_of_it(machine, monkeypatch, tmp_path, module):
+    monkeypatch.setitem(sys.modules, module, None)
+    (tmp_path / "model.onnx").touch()
+    errors = fails("warm", tmp_path / "model.onnx", code=2)
+    assert 'install the extra onnx: pip install "onnx>=' in errors
+
+
+def test_a_cluster_without_ray(machine, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    assert 'the extra ray: pip install "ray>=' in fails("warm", "resnet50", "--ray", "local")
+
+
+@pytest.mark.parametrize(
+    ("scheme", "extra", "package"), [("s3", "s3", "s3fs"), ("gs", "gcs", "gcsfs")]
+)
+def test_a_bucket_without_its_package(scheme, extra, package):
+    # In a new process, since fsspec remembers the file systems that it has imported.
     code = """
-        sys.modules["cupy"] = None
-        print(ct.devices())
-        xd = ct.TensorDescriptor((1, 1, 1), "float32")
+        sys.modules[sys.argv[1]] = None
         try:
-            ct.plan_forward(xd, ct.FilterDescriptor((1, 1, 1), "float32"), device="cuda:0")
-        except ct.DeviceError as error:
+            ct.cache.pull(sys.argv[2])
+        except ct.CacheError as error:
             print(error)
     """
-    listed, message = python(code).splitlines()
-    assert listed == "['cpu']"
-    assert re.search("CuPy cannot be imported .*extra cu1[23]", message)
+    message = python(code, package, f"{scheme}://bucket/folder")
+    assert re.search(f'the extra {extra}.*: pip install "{package}>=', message)
+
+
+@pytest.mark.parametrize("old", [False, True])
+def test_importing_the_pytorch_functions_without_a_recent_pytorch(machine, monkeypatch, old):
+    if old:
+        torch = pytest.importorskip("torch")
+        monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.9.1"))
+    else:
+        monkeypatch.setitem(sys.modules, "torch", None)
+    monkeypatch.delitem(sys.modules, "convtune.torch", raising=False)
+    with pytest.raises(ImportError, match=r'needs PyTorch.*pip install "torch>=2\.11"'):
+        importlib.import_module("convtune.torch")

@@ -198,7 +198,7 @@ def test_the_attributes_and_calls_of_plans():
 def test_what_loading_a_bundle_returns(tmp_path):
     assert ct.cache.export(tmp_path / "empty.jsonl") == 0
     for read in (ct.cache.load, ct.cache.pull):
-        assert attributes(read(tmp_path / "empty.jsonl")) >= words("entries added updated refused")
+        assert attributes(read(tmp_path / "empty.jsonl")) == words("entries added updated refused")
 
 
 def test_settings_with_their_defaults_and_variables(monkeypatch):
