@@ -5,10 +5,12 @@ import re
 import sys
 from contextlib import suppress
 from importlib import metadata
+from pathlib import Path
 
 _CORE = ("numpy", "scipy", "ml_dtypes", "threadpoolctl")
 _RIVALS = (("cupy", "cupy-cuda12x", "cupy-cuda13x"), ("nvidia-cudnn-cu12", "nvidia-cudnn-cu13"))
 _OTHERS = ("cuda-bindings", "cuda-pathfinder", "nvmath-python", "onednn-cpu-gomp", "torch")
+_CUDNN_PARTS = ("graph", "heuristic", "engines_precompiled")
 _OLDEST_DRIVER = {12: 525, 13: 580}  # for each major version of CUDA that has an extra
 
 
@@ -37,6 +39,12 @@ def conflicts() -> list[str]:
         for names in together
         if len(names) > 1
     ]
+
+
+def absent_cudnn_parts(library: str) -> list[str]:
+    """Return the libraries that cuDNN 9 needs beside itself and lacks. It aborts without some."""
+    folder = Path(library).parent
+    return [f"cudnn_{part}" for part in _CUDNN_PARTS if not any(folder.glob(f"*cudnn_{part}*"))]
 
 
 def driver_cuda() -> int | None:

@@ -117,6 +117,13 @@ def test_the_drivers_version_is_read(monkeypatch, reported, major):
     assert installation.driver_cuda() == major
 
 
+def test_the_parts_that_cudnn_lacks(tmp_path):
+    for name in ("libcudnn.so.9", "libcudnn_graph.so.9.19.0", "cudnn_heuristic64_9.dll"):
+        (tmp_path / name).touch()
+    absent = installation.absent_cudnn_parts(str(tmp_path / "libcudnn.so.9"))
+    assert absent == ["cudnn_engines_precompiled"]
+
+
 def fails(*arguments, code=1):
     """Run a command that must fail, and return its errors."""
     result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
@@ -203,6 +210,8 @@ def test_planning_without_the_cuda_extra(fresh_cudnn, monkeypatch):
 @pytest.mark.parametrize(("number", "text"), [(8907, "8.9.7"), (90900, "9.9.0")])
 def test_planning_with_an_old_cudnn(fresh_cudnn, monkeypatch, number, text):
     library = SimpleNamespace(cudnnGetVersion=lambda: number, cublasGetProperty=lambda *_: 0)
+    library._name = "libcudnn.so"
+    monkeypatch.setattr(installation, "absent_cudnn_parts", lambda library: [])
     monkeypatch.setattr(binding, "_load", lambda name, title: library)
     errors = fails("plan", "resnet50", "--gpu", "h100")
     assert re.search(f'cuDNN {text} is loaded.*pip install "nvidia-cudnn-cu12>=9.10"', errors)
