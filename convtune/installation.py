@@ -10,7 +10,7 @@ from pathlib import Path
 _CORE = ("numpy", "scipy", "ml_dtypes", "threadpoolctl")
 _RIVALS = (("cupy", "cupy-cuda12x", "cupy-cuda13x"), ("nvidia-cudnn-cu12", "nvidia-cudnn-cu13"))
 _OTHERS = ("cuda-bindings", "cuda-pathfinder", "nvmath-python", "onednn-cpu-gomp", "torch")
-_CUDNN_PARTS = ("graph", "heuristic", "engines_precompiled")
+_CUDNN_PARTS = ("graph", "heuristic", "engines_precompiled", "engines_runtime_compiled")
 _OLDEST_DRIVER = {12: 525, 13: 580}  # for each major version of CUDA that has an extra
 
 
@@ -94,7 +94,7 @@ def remedy(extra: str) -> str:
 
 def cuda_remedy() -> str:
     """Say how to get CuPy, cuDNN and cuBLAS, in the versions that fit what is already here."""
-    return "; ".join([*conflicts(), remedy(f"cu{_cuda_major()}")])
+    return "; ".join(conflicts()) or remedy(f"cu{_cuda_major()}")
 
 
 def cudnn_remedy(oldest: str) -> str:

@@ -85,7 +85,7 @@ def test_the_cuda_extra_fits_the_packages_or_else_the_driver(machine, packages, 
     assert f'"nvidia-cudnn-{extra}>=9.10"' in installation.cudnn_remedy("9.10")
 
 
-def test_rival_packages_are_named_before_anything_is_installed_over_them(machine):
+def test_rival_packages_are_to_be_removed_and_not_installed_over(machine):
     machine(CU12 | CU13)
     assert installation.cuda_remedy().startswith("cupy-cuda12x and cupy-cuda13x install into one")
 
@@ -121,7 +121,7 @@ def test_the_parts_that_cudnn_lacks(tmp_path):
     for name in ("libcudnn.so.9", "libcudnn_graph.so.9.19.0", "cudnn_heuristic64_9.dll"):
         (tmp_path / name).touch()
     absent = installation.absent_cudnn_parts(str(tmp_path / "libcudnn.so.9"))
-    assert absent == ["cudnn_engines_precompiled"]
+    assert absent == ["cudnn_engines_precompiled", "cudnn_engines_runtime_compiled"]
 
 
 def fails(*arguments, code=1):
