@@ -23,7 +23,7 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 _DLPACK_HOST, _DLPACK_CUDA = (1, 3), (2, 13)  # with pinned, and with managed memory
-_ordinary: set[type] = set()  # the types of arguments that have proved not to be foreign
+_ordinary: set[type] = {tuple}  # the types of arguments that have proved not to be foreign
 
 
 def takes_foreign_arrays(function: Callable[_P, _R]) -> Callable[_P, _R]:
@@ -251,12 +251,6 @@ def _to_dlpack(like: Any, result: Array) -> Any:
     dense = is_dense(result.shape, result.strides, result.dtype.itemsize)
     if isinstance(result, np.ndarray) and (_is_bfloat16(result) or not dense):
         return library.asarray(result, device=like.device)
-    # JAX's arrays have one order in memory.
-    return library.from_dlpack(result if dense else _dense_copy(result), device=like.device)
-
-
-def _dense_copy(array: Array) -> Array:
-    backend = describe(array, "the result")[3]
-    copy = backend.empty(array.shape, array.dtype)
-    backend.copy(copy, array)
-    return copy
+    if not dense:  # JAX's arrays have one order in memory
+        result = describe(result, "the result")[3].dense_copy(result)
+    return library.from_dlpack(result, device=like.device)

@@ -147,10 +147,8 @@ class Loan:
                 strides = [step // size for step in array.strides]
                 blank = torch.empty(0, dtype=dtype, device=self._like.device)
                 return blank.set_(storage, offset, array.shape, strides)
-        backend = backend_of(self._like)
         with self.active():
-            copy = backend.empty(array.shape, array.dtype)
-            backend.copy(copy, array)
+            copy = backend_of(self._like).dense_copy(array)
         return self.as_tensor(copy)
 
 

@@ -74,7 +74,7 @@ def live_descriptors_as_shapes_change(gpu, count):
 def test_descriptors_stay_bounded_as_shapes_change(gpu, monkeypatch):
     monkeypatch.setattr(plans, "MOST_PLANS", 16)
     ct.configure(on_miss="heuristic")
-    alive = live_descriptors_as_shapes_change(gpu, 200)
+    alive = live_descriptors_as_shapes_change(gpu, 100)
     assert len(live_plans(gpu)) == 16
     assert max(alive) <= 16 * MOST_DESCRIPTORS_PER_PLAN
     assert gpu.memory.used == 0

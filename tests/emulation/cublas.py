@@ -7,9 +7,11 @@ import ctypes
 import functools
 import inspect
 import itertools
+import traceback
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 from scipy.linalg import get_blas_funcs, get_lapack_funcs
 
 from convtune.dtypes import numpy_dtype
@@ -86,6 +88,8 @@ class _Device:
         live = self.runtime.memory.live.copy().items()
         assert not any(at <= pointer < at + block.size for at, block in live), "a device pointer"
         size = np.dtype(dtype).itemsize
+        held = any(start <= pointer <= end - size for start, end in _callers_buffers())
+        assert held, "no caller holds the memory at this address, so it may have been freed"
         return np.frombuffer((ctypes.c_char * size).from_address(pointer), dtype)
 
     def enqueue(self, work):
@@ -277,6 +281,19 @@ class EmulatedCusolver(_Device):
         self.ints(devInfo, 1)[...] = 0
         factors, x = self.strided(A, n, n, lda, dtype), self.strided(B, n, nrhs, ldb, dtype)
         _getrs(factors, self.ints(devIpiv, 1, n), x, trans)
+
+
+def _callers_buffers():
+    """Yield the bounds of what the package's running functions and their objects hold."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_globals["__name__"].startswith("convtune."):
+            variables = dict(frame.f_locals)
+            attributes = getattr(variables.get("self"), "__dict__", {})
+            for value in (*variables.values(), *attributes.values()):
+                if isinstance(value, np.ndarray):
+                    yield byte_bounds(value)
+                elif isinstance(value, ctypes.c_int):
+                    yield ctypes.addressof(value), ctypes.addressof(value) + ctypes.sizeof(value)
 
 
 def _pivots(one_based):

@@ -12,7 +12,7 @@ from ctypes import c_int, c_int64, c_void_p
 from typing import NamedTuple
 
 from convtune.backends.cuda.cudnn import binding
-from convtune.backends.cuda.cudnn.constants import Attr, Kind, Note, Status, Type
+from convtune.backends.cuda.cudnn.constants import Attr, Kind, Nan, Note, Pointwise, Status, Type
 from convtune.backends.cuda.cudnn.engines import Target
 from convtune.backends.cuda.cudnn.models import describe
 from tests.emulation import graph as graphs
@@ -90,6 +90,14 @@ class EmulatedCudnn:
         if type_ in _POINTERS or attribute == Attr.VARIANT_PACK_UNIQUE_IDS:
             element = c_void_p if type_ in _POINTERS else c_int64
             record[attribute] = list((element * count).from_address(array))
+        if type_ in (Type.FLOAT, Type.DOUBLE):
+            record.setdefault("scalars", set()).add(type_)
+        if type_ in (Type.POINTWISE_MODE, Type.NAN_PROPOGATION):
+            record[attribute] = c_int.from_address(array).value
+        if attribute == Attr.OPERATION_POINTWISE_PW_DESCRIPTOR:
+            function = self.descriptors[record[attribute][0]]
+            passes_nan = function.get(Attr.POINTWISE_NAN_PROPAGATION) == Nan.PROPAGATE_NAN
+            assert passes_nan or function[Attr.POINTWISE_MODE] != Pointwise.RELU_FWD
         if attribute in _PROPERTIES:
             graph = self.descriptors[record[attribute][0]]
             record["handle"] = graph["handle"]
@@ -134,6 +142,9 @@ class EmulatedCudnn:
             )
             config = self.descriptors[record[Attr.EXECUTION_PLAN_ENGINE_CONFIG][0]]
             engine = config[Attr.ENGINECFG_ENGINE][0]
+            graph = self.descriptors[self.descriptors[engine][Attr.ENGINE_OPERATION_GRAPH][0]]
+            nodes = (self.descriptors[node] for node in graph[Attr.OPERATIONGRAPH_OPS])
+            record["scalars"] = set().union(*(node.get("scalars", ()) for node in nodes))
             record["notes"] = self._read(
                 engine, Attr.ENGINE_NUMERICAL_NOTE, Type.NUMERICAL_NOTE, c_int, 64
             )
@@ -170,6 +181,8 @@ class EmulatedCudnn:
             assert workspace % 128 == 0
             block = self.runtime.memory.allocation(workspace, launch.workspace)
             assert block.stream == launch.stream, "the workspace is from another stream's pool"
+        scalar = Type.DOUBLE if regions[0].dtype == "float64" else Type.FLOAT
+        assert facts["scalars"] == {scalar}, "alpha and beta are not of the compute type"
         tf32 = Note.TENSOR_CORE in facts["notes"] and regions[0].dtype == "float32"
 
         def work(scratch, *opened):

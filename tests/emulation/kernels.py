@@ -1,4 +1,4 @@
-"""The package's own CUDA C, compiled for the host, where one thread strides over all items."""
+"""The package's own CUDA C, compiled for the host, where a small grid's threads take turns."""
 
 import ctypes
 import functools
@@ -18,7 +18,9 @@ _HEADERS = {
 #define __global__
 #define __device__
 struct Index { unsigned x; };
-static const Index blockIdx = {0}, threadIdx = {0}, blockDim = {1}, gridDim = {1};
+static const Index blockDim = {3}, gridDim = {2};
+static thread_local Index blockIdx, threadIdx;
+extern "C" void become(int thread) { blockIdx.x = thread / 3, threadIdx.x = thread % 3; }
 """,
     "cuda_fp16.h": """
 typedef _Float16 __half;
@@ -64,4 +66,7 @@ def pointers(arguments):
 def run(source, name, arguments):
     assert [type(value) for value in arguments] == list(_parameter_types(source, name))
     values = [np.ctypeslib.as_ctypes_type(value.dtype)(value.item()) for value in arguments]
-    getattr(_compiled(source), name)(*values)
+    library = _compiled(source)
+    for thread in (4, 1, 5, 0, 3, 2):  # a GPU promises no order
+        library.become(thread)
+        getattr(library, name)(*values)

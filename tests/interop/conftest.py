@@ -1,3 +1,5 @@
+import warnings
+
 import pytest
 
 from convtune.backends.cuda import interop
@@ -39,6 +41,8 @@ def place(request):
         request.getfixturevalue("torch_gpu")
     if request.param == "gpu" and not torch.cuda.is_available():
         pytest.skip("this PyTorch has no CUDA")
+    # PyTorch's own reference says so, where a product is the first work of autograd's thread.
+    warnings.filterwarnings("ignore", "Attempting to run cuBLAS, but there was no current CUDA")
     before, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
     yield "cuda:0" if request.param == "gpu" else "cpu"
     torch.backends.cudnn.allow_tf32 = before

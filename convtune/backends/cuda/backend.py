@@ -132,8 +132,7 @@ class CudaBackend(Backend):
         return self.download(self.runtime.take(flat, indices))
 
     def all_finite(self, flat: Array) -> bool:
-        flag = self.empty((1,), np.dtype(np.uint8))
-        self.fill_bytes(flag, 0)
+        flag = self.zeros((1,), np.dtype(np.uint8))
         arguments = (*self._pointers(flag, flat), np.int64(flat.size))
         source = kernels.flag_not_finite(flat.dtype.name)
         self.runtime.launch(source, "flag_not_finite", flat.size, arguments)

@@ -36,6 +36,5 @@ class GpuCandidate(Candidate):
         if self._accumulates and z is not result:
             self.backend.copy(result.reshape(-1), z.reshape(-1))
         elif not self._accumulates and z is result:
-            operands = operands._replace(z=self.backend.temporary(z.shape, z.dtype))
-            self.backend.copy(operands.z, z)
+            operands = operands._replace(z=self.backend.dense_copy(z))
         return operands

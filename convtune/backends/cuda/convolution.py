@@ -96,6 +96,4 @@ class CudnnCandidate(GpuCandidate):
 
     def _zero_bias(self) -> Array:
         # Made for each call: one kept from another stream might not be written yet.
-        bias = self.backend.temporary(self.problem.w[:1], self._dtype)
-        self.backend.fill_bytes(bias, 0)
-        return bias
+        return self.backend.zeros(self.problem.w[:1], self._dtype)

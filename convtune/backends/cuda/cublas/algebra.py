@@ -231,8 +231,7 @@ class CudaAlgebra(Algebra):
             )
 
     def _zero_diagonal(self, a: _Stack, lower: bool, tolerance: float) -> Array:
-        status, size = self.backend.temporary(a.batch, _INT), a.array.shape[-1]
-        self.backend.fill_bytes(status, 0)
+        status, size = self.backend.zeros(a.batch, _INT), a.array.shape[-1]
         steps = (1, a.leading) if lower != (a.operation == Operation.N) else (a.leading, 1)
         real = np.finfo(a.array.dtype).dtype.type
         source = kernels.for_matrices(a.array.dtype.char)
