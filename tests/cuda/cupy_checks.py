@@ -59,7 +59,8 @@ def test_devices_and_streams(stream):
     assert runtime.device_count() == 2
     assert runtime.properties(1) == Properties("GPU 1", 86, 132, 2**36, 2**25)
     assert runtime.stream() == stream
-    runtime.bind_context(1)
+    with runtime.use_device(1):
+        runtime.bind_context(1)
     assert cuda.calls == [("set device", 1, None, ())]
     runtime.synchronize()
     assert steps() == [("synchronize", stream)]

@@ -13,6 +13,7 @@ from convtune.problem import Shape
 
 _THREADS_PER_BLOCK = 256
 _MOST_BLOCKS = 2**16
+_NO_CHANGE = nullcontext()
 
 
 class Properties(NamedTuple):
@@ -63,8 +64,9 @@ class Runtime:
         return Properties(name, capability, *sizes)
 
     def use_device(self, index: int) -> AbstractContextManager[Any]:
-        device: AbstractContextManager[Any] = self._cupy.cuda.Device(index)
-        return device
+        # CuPy sets a device on leaving. After a fault that can fail, and hide the first error.
+        cuda = self._cupy.cuda
+        return _NO_CHANGE if cuda.runtime.getDevice() == index else cuda.Device(index)
 
     def bind_context(self, index: int) -> None:
         """Give a new thread its context. Entering the device that is current does not."""
@@ -110,7 +112,7 @@ class Runtime:
             return block
 
         noting = self._cupy.cuda.using_allocator(noted)
-        return nullcontext() if isinstance(allocate, Lender) else noting
+        return _NO_CHANGE if isinstance(allocate, Lender) else noting
 
     def release_memory(self) -> None:
         """CuPy's pool keeps freed blocks, where no other library can reach them."""
