@@ -16,6 +16,7 @@ OLDEST_VERSION = 91000
 
 SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "cudnnGetVersion": (c_size_t, []),
+    "cudnnGetCudartVersion": (c_size_t, []),
     "cudnnGetErrorString": (c_char_p, [c_int]),
     "cudnnGetLastErrorString": (None, [c_char_p, c_size_t]),
     "cudnnCreate": (c_int, [POINTER(c_void_p)]),
@@ -80,11 +81,18 @@ def load_library() -> Any:
     # Some engines call cuBLAS, which cuDNN can find in a wheel only once it is loaded.
     cublas_version()
     library = _load("cudnn", "cuDNN 9")
+    if absent := installation.absent_cudnn_parts(library._name):  # it would abort the process
+        raise DeviceError(
+            f"{library._name} lacks {', '.join(absent)} beside it; {installation.cuda_remedy()}"
+        )
     library.cudnnGetVersion.restype = c_size_t
     check_version(library.cudnnGetVersion())
     for name, (result, arguments) in SIGNATURES.items():
         function = getattr(library, name)
         function.restype, function.argtypes = result, arguments
+    # Such a cuDNN would abort the process, as it looks for a cuBLAS of its own CUDA.
+    if library.cudnnGetCudartVersion() // 1000 != cublas_version()[0] and installation.conflicts():
+        raise DeviceError(f"cuDNN is for another CUDA than cuBLAS; {installation.cuda_remedy()}")
     return library
 
 
