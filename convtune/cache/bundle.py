@@ -19,6 +19,7 @@ MOST_LINES = 1_000_000  # blank ones too
 LONGEST_LINE = 2**20
 DEEPEST = 16
 SQLITE_START = b"SQLite format 3\0"
+_LONGEST_HEADER = 64
 _GZIP_START = b"\x1f\x8b"
 _BRACKETS = bytes.maketrans(b"[{]}", b"(())")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[{]}"'))
@@ -26,15 +27,16 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[{]}"'))
 
 def dump(entries: Iterable[Entry], compress: bool) -> bytes:
     """Return the bundle of entries that come in the order of their keys, each key once."""
-    lines = [codec.compact(line) + b"\n" for entry in entries for line in codec.lines(entry)]
+    lines, size = [], _LONGEST_HEADER
+    for record in (record for entry in entries for record in codec.lines(entry)):
+        lines.append(codec.compact(record) + b"\n")
+        size += len(lines[-1])
+        if size > MOST_BYTES or len(lines) >= MOST_LINES or len(lines[-1]) > LONGEST_LINE:
+            raise ArgumentError(
+                f"the bundle would have more than {format_size(MOST_BYTES)}, {MOST_LINES} lines or "
+                f"{format_size(LONGEST_LINE)} in a line, and could not be read again"
+            )
     lines.insert(0, json.dumps({"convtune": codec.FORMAT, "entries": len(lines)}).encode() + b"\n")
-    size, longest = sum(map(len, lines)), max(map(len, lines))
-    if size > MOST_BYTES or len(lines) > MOST_LINES or longest > LONGEST_LINE:
-        raise ArgumentError(
-            f"the bundle would have {format_size(size)} in {len(lines)} lines of up to "
-            f"{format_size(longest)}, and could not be read again; the limits are "
-            f"{format_size(MOST_BYTES)}, {MOST_LINES} and {format_size(LONGEST_LINE)}"
-        )
     data = b"".join(lines)
     # zlib's own gzip header has neither a time nor a name.
     return zlib.compress(data, wbits=31) if compress else data

@@ -12,6 +12,8 @@ from convtune.tuning.choice import Measurement
 
 FORMAT = 1
 DATABASE_NAME = "cache.sqlite"
+# Far beyond any true entry. Using one takes time that grows with the square of each.
+_MOST_MEASUREMENTS = _LONGEST_PROBLEM = 2048
 _T = TypeVar("_T")
 _ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 _KINDS = {str: "text", int: "an integer", float: "a number", list: "a list", dict: "an object"}
@@ -53,6 +55,8 @@ def read_entry(head: Any, searches: list[Any]) -> Entry:
     if pass_ not in PASSES:
         raise ValueError(f"pass is {pass_[:40]!r}; expected one of {', '.join(PASSES)}")
     problem = _field(head, "problem", str)
+    if len(problem) > _LONGEST_PROBLEM:
+        raise ValueError(f"'problem' is longer than {_LONGEST_PROBLEM} characters")
     if not problem.isascii() and any("\ud800" <= letter <= "\udfff" for letter in problem):
         raise ValueError(f"'problem' is {problem[:40]!r}; expected valid Unicode")
     if not searches:
@@ -62,7 +66,7 @@ def read_entry(head: Any, searches: list[Any]) -> Entry:
         searches=tuple(map(_read_search, searches)),
         rejections=tuple(map(_read_rejection, _field(head, "rejections", list, []))),
     )
-    return merge(entry, entry)
+    return merge(entry)
 
 
 def _head(entry: Entry) -> dict[str, Any]:
@@ -128,6 +132,8 @@ def _read_search(record: Any) -> Search:
     measurements = tuple(map(_read_measurement, _field(record, "measurements", list)))
     if not measurements:
         raise ValueError("'measurements' is empty")
+    if len(measurements) > _MOST_MEASUREMENTS:
+        raise ValueError(f"'measurements' has more than {_MOST_MEASUREMENTS} candidates")
     if len({m.algorithm for m in measurements}) < len(measurements):
         raise ValueError("'measurements' has one algorithm twice")
     skipped = _field(record, "skipped", dict, {})

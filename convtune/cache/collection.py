@@ -1,6 +1,6 @@
 """Many entries in memory. They are held as JSON, which takes a fraction of the objects' room."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
 from convtune.cache import codec
@@ -12,12 +12,10 @@ class Collection:
 
     def __init__(self, entries: Iterable[Entry] = ()) -> None:
         self.rows: dict[str, bytes] = {}
-        for entry in entries:
-            self._add(entry.key, codec.encode(entry))
+        self._add((entry.key, codec.encode(entry)) for entry in entries)
 
     def update(self, other: "Collection") -> None:
-        for key, value in other.rows.items():
-            self._add(key, value)
+        self._add(other.rows.items())
 
     def get(self, key: str) -> Entry | None:
         return codec.decode(self.rows[key]) if key in self.rows else None
@@ -36,7 +34,11 @@ class Collection:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def _add(self, key: str, value: bytes) -> None:
-        own = self.rows.setdefault(key, value)
-        if own != value:
-            self.rows[key] = codec.encode(merge(codec.decode(own), codec.decode(value)))
+    def _add(self, rows: Iterable[tuple[str, bytes]]) -> None:
+        # One merge for each key: a merge for each row would take quadratic time.
+        rivals: defaultdict[str, list[bytes]] = defaultdict(list)
+        for key, value in rows:
+            if self.rows.setdefault(key, value) != value:
+                rivals[key].append(value)
+        for key, values in rivals.items():
+            self.rows[key] = codec.encode(merge(*map(codec.decode, [self.rows[key], *values])))

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from convtune.cache.codec import DATABASE_NAME, FORMAT
+from convtune.cache.codec import DATABASE_NAME, FORMAT, printable
 
 _SCHEMA = "CREATE TABLE IF NOT EXISTS entries (key TEXT PRIMARY KEY, value BLOB)"
 _ROWS = "SELECT CAST(key AS BLOB), CAST(value AS BLOB) FROM entries"
@@ -108,13 +108,15 @@ class Database:
                             f"it has format {version}, from a newer convtune than this one"
                         )
                     yield connection
+            except UnicodeDecodeError as error:  # SQLite's message quotes a damaged schema
+                raise self._set_aside(identity, "malformed database schema", wait) from error
             except sqlite3.Error as error:
                 code = getattr(error, "sqlite_errorcode", 0) & 0xFF
                 if code not in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
-                    raise OSError(str(error)) from error
-                raise self._set_aside(identity, error, wait) from error
+                    raise OSError(printable(str(error))) from error
+                raise self._set_aside(identity, printable(str(error)), wait) from error
 
-    def _set_aside(self, identity: int | None, error: Exception, wait: float) -> RuinedError:
+    def _set_aside(self, identity: int | None, error: str, wait: float) -> RuinedError:
         if _identity(self.path) != identity:
             return RuinedError(f"{error}; another process has replaced the file")
         ruin = self.path.with_name(f"{DATABASE_NAME}.damaged-{time.time_ns()}-{os.getpid()}")
@@ -151,7 +153,10 @@ def _salvage(path: Path) -> list[tuple[str, bytes]]:
     """Return the rows that can be read from either end of a damaged table."""
     rows = {}
     for direction in ("ASC", "DESC"):
-        with suppress(sqlite3.Error), closing(_connection(path, "ro", 0)) as connection:
+        with (
+            suppress(sqlite3.Error, UnicodeDecodeError),
+            closing(_connection(path, "ro", 0)) as connection,
+        ):
             # With this, SQLite reads a file that is shorter than its header says.
             connection.execute("PRAGMA writable_schema = ON")
             for key, value in connection.execute(f"{_ROWS} ORDER BY rowid {direction}"):

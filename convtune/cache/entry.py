@@ -114,10 +114,10 @@ def split_key(key: str) -> dict[str, str]:
     return {**dict(environment), "pass": pass_, **{name: value for name, _, value in fields}}
 
 
-def merge(a: Entry, b: Entry) -> Entry:
-    """Join two records of one key. The result is the same in any order and any grouping."""
-    generation = max(a.generation, b.generation)
-    current = [entry for entry in (a, b) if entry.generation == generation]
+def merge(*entries: Entry) -> Entry:
+    """Join records of one key. The result is the same in any order and any grouping."""
+    generation = max(entry.generation for entry in entries)
+    current = [entry for entry in entries if entry.generation == generation]
     searches: dict[tuple[int, float], Search] = {}
     for search in (search for entry in current for search in entry.searches):
         rival = searches.setdefault(search.coverage, search)
@@ -127,7 +127,7 @@ def merge(a: Entry, b: Entry) -> Entry:
     every = sorted(
         (r for entry in current for r in entry.rejections), key=lambda r: (r.verifier, r.reason)
     )
-    return a._replace(
+    return entries[0]._replace(
         generation=generation,
         searches=tuple(searches[coverage] for coverage in sorted(searches, reverse=True)),
         rejections=tuple(sorted({r.algorithm: r for r in every}.values())),

@@ -1,7 +1,5 @@
 """Looking through the local cache and the shared sources together."""
 
-from functools import reduce
-
 from convtune.cache.entry import Entry, count_environments, merge
 from convtune.cache.fit import same_hardware
 from convtune.cache.shared import Source, open_sources
@@ -20,7 +18,7 @@ def lookup(key: str, settings: Settings, refresh: bool = False) -> Entry | None:
             source.validate()
         found = _shared(sources, key)
     found += [local] if local else []
-    return reduce(merge, found) if found else None
+    return merge(*found) if found else None
 
 
 def all_keys(settings: Settings) -> list[str]:

@@ -33,6 +33,6 @@ def recall(settings: Settings) -> dict[Problem, str]:
     """Return the latest name of each problem, in the order in which they were first warmed."""
     if settings.cache_dir != OFF:
         with suppress(ArgumentError):
-            jobs = read_lines(read_text(_path(settings)), FILE_NAME, lambda reason: None)
+            jobs = read_lines(read_text(_path(settings)), FILE_NAME, torn=[])
             return {job.problem: job.name for job in jobs}
     return {}

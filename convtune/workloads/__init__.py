@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from convtune.cache.codec import printable
 from convtune.errors import ArgumentError, ArgumentTypeError, suggestion
 from convtune.workloads import recorded, structured, table
 from convtune.workloads.expansion import Collector, Job
 from convtune.workloads.layer import checked
 from convtune.workloads.spelling import batch_sizes
-from convtune.workloads.text import read_text, shipped
+from convtune.workloads.text import LARGEST_TEXT, LARGEST_YAML, check_size, read_text, shipped
 from convtune.workloads.workload import Workload
 
 __all__ = ["Job", "Workload", "load"]
@@ -36,12 +37,21 @@ def load(sources: Any, overrides: Mapping[str, Any] | None = None, dims: Any = N
     given = {name: value for name, value in (overrides or {}).items() if value is not None}
     collector = Collector(checked(given), _checked_dims(dims))
     for source in sources if isinstance(sources, list | tuple) else [sources]:
-        _add(collector, source)
+        try:
+            _add(collector, source)
+        except ArgumentError as error:
+            raise ArgumentError(_fit_to_print(str(error))) from None
     if unused := collector.dims.keys() - collector.symbols:
         name = min(unused)
         hint = suggestion(name, sorted(collector.symbols)) if collector.symbols else "it has none"
         raise ArgumentError(f"dim has {name!r}, which is no symbolic size of the workload; {hint}")
     return Workload(collector.jobs, collector.unresolved)
+
+
+def _fit_to_print(message: str) -> str:
+    """A message may quote a file, which may hold anything."""
+    text = printable(message)
+    return text if len(text) <= 1200 else f"{text[:800]} ... {text[-300:]}"
 
 
 def _checked_dims(dims: Any) -> dict[str, tuple[int, ...]]:
@@ -74,8 +84,11 @@ def _add_file(collector: Collector, path: Path) -> None:
     reader = _TEXT_READERS.get(suffix)
     text = read_text(path, any_encoding=reader is table.read_table)
     if recorded.is_recorded(text):
-        collector.add_problems(recorded.read_recorded(text, str(path)))
+        collector.add_problems(recorded.read_recorded(text, str(path)), str(path))
     elif reader is not None:
+        check_size(
+            path, len(text), LARGEST_YAML if reader is structured.read_yaml else LARGEST_TEXT
+        )
         collector.add_layers(reader(text, str(path)))
     elif not text.strip():
         raise ArgumentError(f"{path} is empty")

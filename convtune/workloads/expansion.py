@@ -11,6 +11,7 @@ from convtune.errors import ArgumentError
 from convtune.geometry import forward_problem, per_axis, transposed_shapes
 from convtune.problem import BACKWARD_DATA, FORWARD, Epilogue, Problem
 from convtune.workloads.layer import Layer, make_layer
+from convtune.workloads.spelling import LARGEST_SIZE
 from convtune.workloads.text import Fields
 
 MOST_PROBLEMS = 100_000
@@ -38,7 +39,10 @@ def jobs_of(layer: Layer) -> Iterator[Job]:
 
 def _as_tuned(problem: Problem, dtype: str) -> Problem:
     problem = problem._replace(dtype=PARTS.get(dtype, dtype)).canonical()
-    return real_problem(problem) if dtype in PARTS else problem
+    problem = real_problem(problem) if dtype in PARTS else problem
+    if max(problem.x + problem.w) >= LARGEST_SIZE:
+        raise ArgumentError(f"x {problem.x} and w {problem.w} are too large for any device")
+    return problem
 
 
 def _convolution(layer: Layer, batch: int, dtype: str) -> Problem:
@@ -61,6 +65,7 @@ class Collector:
         self.symbols: set[str] = set()  # the symbolic sizes that models have
         self.unresolved: list[tuple[str, str]] = []
         self._jobs: dict[tuple[Problem, bool | None], Job] = {}
+        self._layers: set[Layer] = set()
         self._seen = 0
 
     @property
@@ -70,24 +75,27 @@ class Collector:
     def add_layers(self, layers: Iterable[Fields]) -> None:
         for place, values in layers:
             try:
-                self.add(jobs_of(make_layer({**values, **self.overrides})))
+                layer = make_layer({**values, **self.overrides})
+                if (unnamed := layer._replace(name="")) not in self._layers:
+                    self._layers.add(unnamed)
+                    self.add(jobs_of(layer))
             except ArgumentError as error:
                 raise ArgumentError(f"{place}: {error}") from None
 
-    def add_problems(self, jobs: Iterable[Job]) -> None:
+    def add_problems(self, jobs: Iterable[Job], source: str = "the workload") -> None:
         """Add exactly these problems, as far as the options leave them so."""
         for job in jobs:
-            self.add(_overridden(job, self.overrides))
+            self.add(_overridden(job, self.overrides), source)
 
-    def add(self, jobs: Iterable[Job]) -> None:
+    def add(self, jobs: Iterable[Job], source: str = "this") -> None:
         for job in jobs:
             self._jobs.setdefault((job.problem, job.tf32), job)
             self._seen += 1
             # Repeats cost time too, so there is a limit on them as well.
             if len(self._jobs) > MOST_PROBLEMS or self._seen > 10 * MOST_PROBLEMS:
                 raise ArgumentError(
-                    f"the workload has more than {MOST_PROBLEMS:,} problems; "
-                    "split it, or give fewer batch sizes"
+                    f"{source} makes more than {MOST_PROBLEMS:,} problems in all; "
+                    "split the workload, or give fewer batch sizes"
                 )
 
 

@@ -11,6 +11,8 @@ from convtune.problem import ACTIVATIONS, NCHW, NHWC, PASSES, Shape
 from convtune.workloads import spelling
 from convtune.workloads.spelling import Check, flag, one_of, per_axis, several, shown, whole, word
 
+LONGEST_NAME = 200  # each of a layer's problems carries it
+
 
 class Layer(NamedTuple):
     input: Shape  # channels, then the spatial sizes
@@ -55,7 +57,7 @@ _named_padding = one_of(NAMED_PADDINGS, {"same_upper": "same"})
 def _name(value: Any, key: str) -> str:
     if not isinstance(value, str | int | float) or shown(value) == "a huge number":
         raise ArgumentError(f"name is {shown(value)}; expected text")
-    return str(value).strip()
+    return str(value).strip()[:LONGEST_NAME]
 
 
 def _input(value: Any, key: str) -> Shape:

@@ -9,8 +9,9 @@ from typing import Any
 from convtune import installation
 from convtune.errors import ArgumentError
 from convtune.workloads.expansion import Collector, jobs_of
-from convtune.workloads.layer import checked, make_layer
+from convtune.workloads.layer import LONGEST_NAME, checked, make_layer
 from convtune.workloads.onnx_layer import Tensor, UnresolvedError, is_convolution, layer_fields
+from convtune.workloads.onnx_native import ExhaustedError, Native
 from convtune.workloads.spelling import MOST_VALUES
 from convtune.workloads.text import read_bytes
 
@@ -19,9 +20,21 @@ _MOST_NODES = 10**6  # with functions written out
 # Inference reads the values of small tensors, which may be shapes; of weights it needs none.
 _LARGEST_CONSTANT = 256
 
+_Found = tuple[str, dict[str, Any] | UnresolvedError]  # a node's name, and its layer's keys
+
 
 def add_model(collector: Collector, path: Path) -> None:
-    model = _read(path)
+    try:
+        with Native() as native:
+            _add_layers(collector, path, native)
+    except ExhaustedError as error:
+        raise ArgumentError(f"{path} cannot be read: {error}") from None
+
+
+def _add_layers(collector: Collector, path: Path, native: Native) -> None:
+    model = _read(path, native)
+    if not any(is_convolution(node) for graph in _graphs(model.graph) for node in graph.node):
+        raise ArgumentError(f"{path} has no Conv or ConvTranspose node")
     symbols = _symbols(model)
     collector.symbols |= symbols.keys()
     choices = _choices(symbols, collector, path)
@@ -32,28 +45,35 @@ def add_model(collector: Collector, path: Path) -> None:
             name: values[list(choices).index(key)]
             for name, key in _keys(symbols, collector).items()
         }
-        for name, fields in _layers(model, sizes, collector):
+        for name, layer in _layers(model, sizes, native):
+            if isinstance(layer, UnresolvedError):
+                _require_sizes(layer, sizes, f"{path}: the layer {name!r}")
+                collector.unresolved.append((name, str(layer)))
+                continue
             if rescaled:
-                fields["batch"] = _rescaled(fields["batch"], model, collector.overrides["batch"])
-            _add_layer(collector, name, fields)
-    if not any(is_convolution(node) for graph in _graphs(model.graph) for node in graph.node):
-        raise ArgumentError(f"{path} has no Conv or ConvTranspose node")
+                layer["batch"] = _rescaled(layer["batch"], model, collector.overrides["batch"])
+            _add_layer(collector, name, layer, path)
 
 
-def _add_layer(collector: Collector, name: str, fields: dict[str, Any]) -> None:
+def _require_sizes(error: UnresolvedError, sizes: dict[str, int], place: str) -> None:
+    options = [f"--dim {symbol}=SIZE" for symbol, size in sizes.items() if not size]
+    if options and error.lacks_shape:
+        raise ArgumentError(f"{place} cannot be resolved: {error}; give {' '.join(options)}")
+
+
+def _add_layer(collector: Collector, name: str, fields: dict[str, Any], path: Path) -> None:
     overrides = {key: value for key, value in collector.overrides.items() if key != "batch"}
     try:
         jobs = list(jobs_of(make_layer(checked({"name": name} | fields | overrides))))
     except ArgumentError as error:
         collector.unresolved.append((name, str(error)))
     else:
-        collector.add(jobs)
+        collector.add(jobs, str(path))
 
 
-def _read(path: Path) -> Any:
+def _read(path: Path, native: Native) -> Any:
     try:
         import onnx
-        import onnx.inliner
         from google.protobuf.message import DecodeError
     except ImportError as error:
         cause, remedy = installation.first_line(error), installation.remedy("onnx")
@@ -64,9 +84,19 @@ def _read(path: Path) -> Any:
         for graph in _graphs(model.graph):
             _drop_weights(graph)
         _check_size(model)
-        return onnx.inliner.inline_local_functions(model) if model.functions else model
-    except (DecodeError, RuntimeError, ValueError, onnx.checker.ValidationError) as error:
+        model = native.inlined(model) if model.functions else model
+        _check_names(model)
+    except (DecodeError, RecursionError, ValueError) as error:
         raise ArgumentError(f"{path} is not an ONNX model that can be read: {error}") from None
+    return model
+
+
+def _check_names(model: Any) -> None:
+    """Protobuf gives bytes for text that is not UTF-8."""
+    nodes = (node for graph in _graphs(model.graph) for node in graph.node)
+    names = [name for node in nodes for name in (node.op_type, node.name, *node.output)]
+    if not all(isinstance(name, str) for name in (*names, *_symbols(model))):
+        raise ValueError("a name in it is not UTF-8")
 
 
 def _graphs(graph: Any) -> Iterator[Any]:
@@ -84,7 +114,7 @@ def _subgraphs(node: Any) -> Iterator[Any]:
 def _drop_weights(graph: Any) -> None:
     constants = (a.t for node in graph.node for a in node.attribute if a.HasField("t"))
     for tensor in (*graph.initializer, *constants):
-        if prod(tensor.dims) > _LARGEST_CONSTANT:
+        if prod(tensor.dims[:64]) > _LARGEST_CONSTANT:
             for field in ("raw_data", "float_data", "double_data", "int32_data", "int64_data"):
                 tensor.ClearField(field)
 
@@ -150,36 +180,24 @@ def _choices(
 def _rescaled(batch: int, model: Any, wanted: tuple[int, ...]) -> list[int]:
     """Scale a layer's batch, which a reshape may have made a multiple of the model's."""
     shapes = [value.type.tensor_type.shape.dim for value in _inputs(model)]
-    own = next((shape[0].dim_value for shape in shapes if shape), batch)
+    own = next((shape[0].dim_value for shape in shapes if shape), 0) or batch
     return [size * (batch // own if batch % own == 0 else 1) for size in wanted]
 
 
-def _layers(
-    model: Any, sizes: dict[str, int], collector: Collector
-) -> Iterator[tuple[str, dict[str, Any]]]:
-    found = list(_resolved(_inferred(model, sizes, keep_notes=False).graph, {}))
-    if any(isinstance(layer, UnresolvedError) for _, layer in found):
-        # The file's own shapes can bridge an operator that inference does not know.
-        noted = _resolved(_inferred(model, sizes, keep_notes=True).graph, {})
-        found = [
-            b if isinstance(a[1], UnresolvedError) else a for a, b in zip(found, noted, strict=True)
-        ]
-    unfilled = [name for name, size in sizes.items() if not size]
-    for name, layer in found:
-        if not isinstance(layer, UnresolvedError):
-            yield name, layer
-        elif unfilled and layer.lacks_shape:
-            options = " ".join(f"--dim {symbol}=SIZE" for symbol in unfilled)
-            raise ArgumentError(f"the layer {name!r} cannot be resolved: {layer}; give {options}")
-        else:
-            collector.unresolved.append((name, str(layer)))
+def _layers(model: Any, sizes: dict[str, int], native: Native) -> list[_Found]:
+    found = list(_resolved(_inferred(model, sizes, native, keep_notes=False).graph, {}))
+    if not any(isinstance(layer, UnresolvedError) for _, layer in found):
+        return found
+    # The file's own shapes can bridge an operator that inference does not know.
+    noted = _resolved(_inferred(model, sizes, native, keep_notes=True).graph, {})
+    return [
+        b if isinstance(a[1], UnresolvedError) else a for a, b in zip(found, noted, strict=True)
+    ]
 
 
-def _inferred(model: Any, sizes: dict[str, int], keep_notes: bool) -> Any:
+def _inferred(model: Any, sizes: dict[str, int], native: Native, keep_notes: bool) -> Any:
     """Shapes noted in the file may be left from another batch size, so they come second."""
-    import onnx
-
-    filled = onnx.ModelProto()
+    filled = type(model)()
     filled.CopyFrom(model)
     for graph in _graphs(filled.graph):
         if not keep_notes:
@@ -192,19 +210,12 @@ def _inferred(model: Any, sizes: dict[str, int], keep_notes: bool) -> Any:
                 if sizes.get(name):
                     dim.dim_value = sizes[name]
     try:
-        return onnx.shape_inference.infer_shapes(filled, data_prop=True)
-    except (
-        onnx.shape_inference.InferenceError,
-        onnx.checker.ValidationError,
-        ValueError,
-        RuntimeError,
-    ):
+        return native.inferred(filled)
+    except ValueError:
         return filled
 
 
-def _resolved(
-    graph: Any, outer: dict[str, Tensor]
-) -> Iterator[tuple[str, dict[str, Any] | UnresolvedError]]:
+def _resolved(graph: Any, outer: dict[str, Tensor]) -> Iterator[_Found]:
     tensors = dict(outer)
     for value in (*graph.output, *graph.value_info, *graph.input):
         kind = value.type.tensor_type
@@ -215,7 +226,7 @@ def _resolved(
     tensors |= {t.name: Tensor(tuple(t.dims), t.data_type) for t in graph.initializer}
     for node in graph.node:
         if is_convolution(node):
-            name = node.name or (node.output[0] if node.output else node.op_type)
+            name = (node.name or (node.output[0] if node.output else node.op_type))[:LONGEST_NAME]
             try:
                 yield name, layer_fields(node, tensors)
             except UnresolvedError as error:

@@ -3,7 +3,7 @@
 import json
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from convtune.descriptors import ConvolutionDescriptor
@@ -11,8 +11,12 @@ from convtune.errors import ArgumentError, ConvtuneError, TuningWarning, suggest
 from convtune.geometry import check_ranks, forward_problem
 from convtune.problem import BACKWARD_FILTER, FORWARD, Problem, parse_problem
 from convtune.workloads.expansion import Job
+from convtune.workloads.layer import LONGEST_NAME
+from convtune.workloads.spelling import LARGEST_SIZE
 
 _KEYS = ("pass", "problem", "name", "allow_tf32")
+_MOST_LINES = 10**6
+_LONGEST_LINE = 2**14
 
 
 def is_recorded(text: str) -> bool:
@@ -20,18 +24,28 @@ def is_recorded(text: str) -> bool:
 
 
 def read_recorded(text: str, file: str) -> Iterator[Job]:
-    return read_lines(text, file, lambda reason: warnings.warn(reason, TuningWarning, stacklevel=2))
+    torn: list[int] = []
+    yield from read_lines(text, file, torn)
+    if torn:
+        more = f", as are {len(torn) - 1:,} more" if torn[1:] else ""
+        message = f"{file}, line {torn[0]}: its writer was cut short, so it is left out{more}"
+        warnings.warn(message, TuningWarning, stacklevel=2)
 
 
-def read_lines(text: str, file: str, on_torn_line: Callable[[str], None]) -> Iterator[Job]:
+def read_lines(text: str, file: str, torn: list[int]) -> Iterator[Job]:
+    """Yield the problems, and add the numbers of unfinished lines to ``torn``."""
+    if text.count("\n") > _MOST_LINES:
+        raise ArgumentError(f"{file} has more than {_MOST_LINES:,} lines")
     for number, line in enumerate(map(str.strip, text.split("\n")), 1):
+        if len(line) > _LONGEST_LINE:
+            raise ArgumentError(f"{file}, line {number}: it is too long to be a recorded problem")
         if line.startswith("{") and not line.endswith("}"):
-            on_torn_line(f"{file}, line {number}: its writer was cut short, so it is left out")
+            torn.append(number)
         elif line:
             try:
                 yield _job(json.loads(line))
             except (ValueError, RecursionError, ConvtuneError) as error:
-                raise ArgumentError(f"{file}, line {number}: {str(error)[:400]}") from None
+                raise ArgumentError(f"{file}, line {number}: {error}") from None
 
 
 def _job(record: Any) -> Job:
@@ -46,7 +60,7 @@ def _job(record: Any) -> Job:
     tf32 = record.get("allow_tf32", problem.tf32)
     if not isinstance(tf32, bool | None):
         raise ArgumentError("allow_tf32 must be true, false or null")
-    return Job(name, problem._replace(tf32=False).canonical(), tf32)
+    return Job(name[:LONGEST_NAME], problem._replace(tf32=False).canonical(), tf32)
 
 
 def valid_problem(pass_: str, key: str) -> Problem:
@@ -57,7 +71,7 @@ def valid_problem(pass_: str, key: str) -> Problem:
     possible = (
         check_ranks(problem.x, problem.w, "x", "w")
         and min(problem.x + problem.w) > 0
-        and max(problem.x + problem.w) < 2**40
+        and max(problem.x + problem.w) < LARGEST_SIZE
         and (pass_ == FORWARD or epilogue.activation is None)
         and not (pass_ == BACKWARD_FILTER and epilogue.bias)
     )

@@ -11,6 +11,7 @@ import numpy as np
 from convtune.errors import ArgumentError, suggestion
 
 MOST_VALUES = 4096
+LARGEST_SIZE = 2**40
 Check = Callable[[Any, str], Any]
 
 _FLAGS = dict.fromkeys(("true", "yes", "on", "y", "1", "1.0"), True)
@@ -18,32 +19,37 @@ _FLAGS |= dict.fromkeys(("false", "no", "off", "n", "0", "0.0"), False)
 
 
 def shown(value: Any) -> str:
-    """Return a short form of any value. Through YAML's aliases a small file holds huge ones."""
-    if isinstance(value, Mapping | list | tuple) and not (
-        isinstance(value, list | tuple)
-        and len(value) < 9
-        and all(isinstance(v, str | int | float) for v in value)
-    ):
-        return "a table" if isinstance(value, Mapping) else "a list"
+    """Return a short form of any value."""
+    if isinstance(value, Mapping):
+        return "a table"
+    if isinstance(value, list | tuple):
+        short = len(value) < 9 and all(isinstance(v, str | int | float) for v in value)
+        return f"[{', '.join(map(shown, value))}]"[:80] if short else "a list"
     return "a huge number" if isinstance(value, int) and abs(value) >= 2**99 else repr(value)[:80]
+
+
+def _normalized(text: str) -> str:
+    """Long text is neither a word nor a number, and normalizing it can take quadratic time."""
+    text = text.strip()
+    return unicodedata.normalize("NFKC", text) if len(text) <= 100 else text
 
 
 def word(text: str) -> str:
     """Return a key or a keyword without what its letter case, padding or separators add."""
-    plain = unicodedata.normalize("NFKC", text).replace("\u200b", "").replace("\ufeff", "")
+    plain = _normalized(text).replace("\u200b", "").replace("\ufeff", "")
     return re.sub(r"[\s_-]+", "_", plain.strip().lower())
 
 
 def whole(value: Any, key: str, least: int = 1) -> int:
     number = value
     if isinstance(value, str):
-        number = _number(unicodedata.normalize("NFKC", value).strip(), key)
+        number = _number(_normalized(value).strip(), key)
     if isinstance(number, float) and number.is_integer():
         number = int(number)
     if (
         not isinstance(number, Integral)
         or isinstance(number, bool)
-        or not least <= int(number) < 2**40
+        or not least <= int(number) < LARGEST_SIZE
     ):
         raise ArgumentError(f"{key} has {shown(value)}; expected a whole number of {least} or more")
     return int(number)
@@ -79,8 +85,9 @@ def per_axis(value: Any, key: str, least: int = 1) -> int | tuple[int, ...]:
 
 
 def flag(value: Any, key: str) -> bool:
-    if isinstance(value, str | bool | int | float) and word(shown(value).strip("'")) in _FLAGS:
-        return _FLAGS[word(str(value))]
+    text = word(value if isinstance(value, str) else shown(value))
+    if text in _FLAGS:
+        return _FLAGS[text]
     raise ArgumentError(f"{key} is {shown(value)}; expected true or false")
 
 

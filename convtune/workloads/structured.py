@@ -10,10 +10,14 @@ from convtune.errors import ArgumentError, suggestion
 from convtune.units import format_size
 from convtune.workloads.layer import CHECKS, layer_key
 from convtune.workloads.spelling import shown, word
-from convtune.workloads.text import Fields
+from convtune.workloads.text import LARGEST_TEXT, Fields
 
-LARGEST_YAML = 2**20  # its parser is slow
 _SECTIONS = ("defaults", "conv")
+_TOML_TEXT = re.compile(  # strings of all four kinds, closed or not, and comments
+    r'"""(?:\\.?|[^\\])*?(?:"{3,5}|\Z)|"(?:\\.|[^"\\\n])*+"?|#[^\n]*'
+    r"|'''.*?(?:'{3,5}|\Z)|'[^'\n]*+'?",
+    re.DOTALL,
+)
 
 
 class Table(NamedTuple):
@@ -53,7 +57,7 @@ class _Document:
                 fault = (
                     "is given twice"
                     if name in sections
-                    else f"is unknown; {suggestion(key, _SECTIONS)}"
+                    else f"is unknown; {suggestion(str(key)[:80], _SECTIONS)}"
                 )
                 raise ArgumentError(f"{self._place(root, key)}: {shown(key)} {fault}")
             sections[name] = value
@@ -83,7 +87,7 @@ class _Document:
         if not table.line:
             return self._file
         line = table.line
-        if isinstance(key, str):
+        if isinstance(key, str) and len(key) < 80:
             pattern = re.compile(rf"""[^#]*?(?<![\w.])["']?{re.escape(key)}["']?\s*[=:\].]""")
             later = range(line, len(self._lines) + 1)
             line = next((n for n in later if pattern.match(self._lines[n - 1][:4096])), line)
@@ -112,6 +116,7 @@ def read_mapping(root: Mapping[str, Any]) -> Iterator[Fields]:
 
 
 def read_toml(text: str, file: str) -> Iterator[Fields]:
+    _refuse_deep_keys(text, file)
     try:
         root = tomllib.loads(text + "\n")
     except (ValueError, RecursionError) as error:
@@ -121,6 +126,16 @@ def read_toml(text: str, file: str) -> Iterator[Fields]:
         if match := re.match(r"""\s*\[\[?\s*["']?([A-Za-z]+)["']?\s*\]""", line):
             headers.setdefault(match[1], []).append(number)
     return _Document(text, file).layers(_as_tables(root, headers))
+
+
+def _refuse_deep_keys(text: str, file: str) -> None:
+    """No workload has one, and the parser's time and memory grow with the square of the depth."""
+    bare = _TOML_TEXT.sub(lambda match: "x" + "\n" * match[0].count("\n"), text)
+    if match := re.search(r"\.[\w \t-]++\.", bare):
+        line = bare.count("\n", 0, match.start()) + 1
+        raise ArgumentError(
+            f"{file}, line {line}: a key has one dot at most, and text needs quotes"
+        )
 
 
 def read_json(text: str, file: str) -> Iterator[Fields]:
@@ -143,27 +158,36 @@ def read_json(text: str, file: str) -> Iterator[Fields]:
 def read_yaml(text: str, file: str) -> Iterator[Fields]:
     import yaml
 
-    if len(text) > LARGEST_YAML:
-        raise ArgumentError(f"{file} is larger than {format_size(LARGEST_YAML)}, the most for YAML")
     try:
-        root = _from_yaml(yaml.compose(text, yaml.SafeLoader), {})
-    except (yaml.YAMLError, RecursionError) as error:
+        root = _Yaml(file).value(yaml.compose(text, yaml.SafeLoader))
+    except ArgumentError:
+        raise
+    except (yaml.YAMLError, RecursionError, ValueError, OverflowError) as error:
         raise ArgumentError(f"{file} is not valid YAML: {' '.join(str(error).split())}") from None
     return _Document(text, file).layers(root)
 
 
-def _from_yaml(node: Any, done: dict[int, Any]) -> Any:
-    """Scalars stay text: YAML 1.1 would read 010 as 8, and a layer named no as false."""
-    if node is None or node.id == "scalar":
-        # A key with nothing after it is more likely unfinished than meant as null.
-        return None if node is None or (node.value and node.tag.endswith(":null")) else node.value
-    if id(node) not in done:
+class _Yaml:
+    """Writes aliases out, within a limit: through them a small file holds a huge one."""
+
+    def __init__(self, file: str) -> None:
+        self._file, self._room = file, LARGEST_TEXT
+
+    def value(self, node: Any) -> Any:
+        """Scalars stay text: YAML 1.1 would read 010 as 8, and a layer named no as false."""
+        if node is None:
+            return None
+        self._room -= 4 + len(node.value)
+        if self._room < 0:
+            most = format_size(LARGEST_TEXT)
+            raise ArgumentError(f"{self._file} is larger than {most} with its aliases written out")
+        if node.id == "scalar":
+            # A key with nothing after it is more likely unfinished than meant as null.
+            return None if node.value and node.tag.endswith(":null") else node.value
         if node.id == "sequence":
-            done[id(node)] = [_from_yaml(item, done) for item in node.value]
-        else:
-            pairs = [(_from_yaml(key, done), _from_yaml(value, done)) for key, value in node.value]
-            done[id(node)] = Table(_with_merges(pairs), node.start_mark.line + 1)
-    return done[id(node)]
+            return list(map(self.value, node.value))
+        pairs = [(self.value(key), self.value(value)) for key, value in node.value]
+        return Table(_with_merges(pairs), node.start_mark.line + 1)
 
 
 def _with_merges(pairs: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
@@ -172,7 +196,7 @@ def _with_merges(pairs: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
     keys = {shown(key) for key, _ in result}
     for named in (value for key, value in pairs if key == "<<"):
         for table in named if isinstance(named, list) else [named]:
-            for key, value in table.pairs[:64] if isinstance(table, Table) else [("<<", table)]:
+            for key, value in table.pairs if isinstance(table, Table) else [("<<", table)]:
                 if shown(key) not in keys:
                     keys.add(shown(key))
                     result.append((key, value))

@@ -22,7 +22,7 @@ _COLUMNS: dict[str, Check] = {
 _BY_LETTERS = {name.replace("_", ""): name for name in _COLUMNS}
 _SUMMARIES = ("total", "totals", "subtotal", "grand_total", "sum", "average", "mean")
 _DELIMITERS = ",;\t|"
-_MOST_TITLE_LINES = 100
+_MOST_TITLE_LINES = _MOST_COLUMNS = 100
 
 
 def read_table(text: str, file: str) -> Iterator[Fields]:
@@ -32,7 +32,7 @@ def read_table(text: str, file: str) -> Iterator[Fields]:
     place, header = next(rows)
     columns, found = _columns(header, place), False
     for place, cells in rows:
-        if [_column(cell) for cell in cells] != [_column(cell) for cell in header]:
+        if not _repeats_header(columns, cells):
             found = True
             try:
                 yield Fields(place, _layer(_values(columns, cells), place))
@@ -40,6 +40,11 @@ def read_table(text: str, file: str) -> Iterator[Fields]:
                 raise ArgumentError(f"{place}: {error}") from None
     if not found:
         raise ArgumentError(f"{file} has a header and no layers")
+
+
+def _repeats_header(columns: list[str | None], cells: list[str]) -> bool:
+    pairs = itertools.zip_longest(columns, cells, fillvalue="")
+    return all(_column(cell) == column if column else not cell for column, cell in pairs)
 
 
 def _column(cell: str) -> str | None:
@@ -92,6 +97,10 @@ def _rows(
 
 
 def _columns(header: list[str], place: str) -> list[str | None]:
+    while not header[-1]:  # a spreadsheet may write thousands of empty ones
+        header.pop()
+    if len(header) > _MOST_COLUMNS:
+        raise ArgumentError(f"{place}: the header has more than {_MOST_COLUMNS} columns")
     columns = [_column(cell) for cell in header]
     for cell, column in zip(header, columns, strict=True):
         if cell and column is None:

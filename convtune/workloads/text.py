@@ -9,6 +9,8 @@ from convtune.errors import ArgumentError
 from convtune.units import format_size
 
 LARGEST_FILE = 32 * 2**20
+LARGEST_TEXT = 4 * 2**20  # of layers; a parser may need a hundred times that
+LARGEST_YAML = 2**20  # its parser is slow
 _MARKS = (
     ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
     ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
@@ -29,15 +31,19 @@ def shipped() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.toml"))}
 
 
+def check_size(path: Path, size: int, most: int) -> None:
+    if size > most:
+        raise ArgumentError(f"{path} is larger than {format_size(most)}, the most for its kind")
+
+
 def read_bytes(path: Path, most: int) -> bytes:
     try:
         with path.open("rb") as file:
-            data = b"" if path.stat().st_size > most else b"".join(_pieces(file, most))
-            too_large = path.stat().st_size > most or len(data) > most
+            check_size(path, path.stat().st_size, most)
+            data = b"".join(_pieces(file, most))
     except OSError as error:
         raise ArgumentError(f"{path} cannot be read: {error.strerror}") from None
-    if too_large:
-        raise ArgumentError(f"{path} is larger than {format_size(most)}, the most for its kind")
+    check_size(path, len(data), most)
     return data
 
 

@@ -172,7 +172,7 @@ for level in range(60):
         ("w.yaml", YAML.replace("[3, 1]", "[30, 1]"), r"line 2 \(a\): the filter w spans 30"),
         ("w.yaml", YAML + "  - [", "not valid YAML.*line 10"),
         ("w.yaml", "conv: &a [*a]", "not valid YAML"),
-        ("w.yaml", f"conv: [{{padding: {BOMB}}}]", "padding has a list"),
+        ("w.yaml", f"conv: [{{padding: {BOMB}}}]", "with its aliases written out"),
         (
             "w.csv",
             CSV.replace("pad_h", "padh,strid_w").replace(",2,f", ",2,1,f"),

@@ -1,15 +1,29 @@
 import warnings
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 
 import convtune as ct
 from convtune import workloads
+from convtune.workloads import onnx_model
+from convtune.workloads.onnx_native import Native
 from tests.support import assert_close, python, random
 from tests.test_cli import counts, run
 
 onnx = pytest.importorskip("onnx")
 node = onnx.helper.make_node
+
+
+@pytest.fixture(scope="module")
+def native():
+    with Native() as started:
+        yield started
+
+
+@pytest.fixture(autouse=True)
+def one_process_for_all(native, monkeypatch):
+    monkeypatch.setattr(onnx_model, "Native", lambda: nullcontext(native))
 
 
 def value(name, shape=None, element=onnx.TensorProto.FLOAT):
