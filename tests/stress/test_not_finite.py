@@ -1,0 +1,102 @@
+"""NaN and infinity never leave their sample, and spread within it only as docs/tuning.md says."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from tests.stress.layers import KINDS, random_layer, torch
+from tests.stress.scenarios import OPERANDS, Scenario
+from tests.stress.support import Dice, seeds
+from tests.stress.turns import Turns, kind_of
+from tests.support import DTYPES
+
+PASSES = ("forward", "backward_data")
+
+
+def draw(seed, pass_, with_epilogue=False, **more):
+    """Return a scenario whose samples share no memory."""
+    for attempt in itertools.count():
+        dice = Dice(seed, PASSES.index(pass_), attempt)
+        layer = random_layer(dice, KINDS[seed % len(KINDS)], batches=(2, 3, 4, 6))
+        scenario = Scenario(dice, pass_, layer, **more)
+        if with_epilogue:
+            scenario.add_epilogue()
+        first, *others = scenario.arena.views.values()
+        if 0 not in first.steps and all(v is first or first.end <= v.start for v in others):
+            scenario.arena.fill()
+            return scenario
+
+
+def first_operand(scenario):
+    name = OPERANDS[scenario.operation][0]
+    return scenario.as_logical(scenario.arena.views[name].cut(scenario.arena.buffer), name)
+
+
+def results(scenario, device, monkeypatch):
+    turns = Turns(device, scenario.dice, monkeypatch)
+    for _ in turns:
+        found = device.host(scenario.call(scenario.arena.on(device)[1]))
+        yield turns.running[0], scenario.as_logical(found, "out")
+
+
+@pytest.mark.parametrize("seed", seeds(8, 160))
+@pytest.mark.parametrize("pass_", PASSES)
+def test_other_samples_are_untouched(device, monkeypatch, counts, pass_, seed):
+    scenario = draw(seed, pass_, with_epilogue=True)
+    dice = scenario.dice
+    samples = first_operand(scenario)
+    bad = dice.below(len(samples))
+    samples[bad] = dice.pick(np.nan, np.inf, -np.inf)
+    expected = scenario.expected(scenario.tensors()).numpy()
+    clean = np.arange(len(samples)) != bad
+    for name, found in results(scenario, device, monkeypatch):
+        scenario.assert_close(found[clean], expected[clean], name)
+        counts["calls with a sample that is not finite"] += 1
+
+
+@pytest.mark.parametrize("seed", seeds(8, 160))
+@pytest.mark.parametrize("pass_", PASSES)
+@pytest.mark.parametrize(  # a real GPU's engines may spread it further
+    "device", ["cpu", pytest.param("emulated", marks=pytest.mark.cudnn)], indirect=True
+)
+def test_the_spread_of_one_value(device, monkeypatch, counts, pass_, seed):
+    scenario = draw(seed, pass_, dtypes=DTYPES)
+    values = first_operand(scenario)
+    place = tuple(map(scenario.dice.below, values.shape))
+    clean = scenario.expected(scenario.tensors()).numpy()
+    values[place] = scenario.dice.pick(np.nan, np.inf)
+    marks = np.zeros(values.shape)
+    marks[place] = 1
+    ones = torch.ones(scenario.layer.w, dtype=torch.float64)
+    reached = getattr(scenario.layer, pass_)(torch.from_numpy(marks), ones).numpy() > 0
+    for name, found in results(scenario, device, monkeypatch):
+        spoiled = ~np.isfinite(found.astype(np.float64))
+        assert spoiled[reached].all(), f"{name} has lost the value, in {scenario}"
+        allowed = reach_of(kind_of(name), scenario, place, reached)
+        assert not spoiled[~allowed].any(), f"{name} spreads it too far, in {scenario}"
+        found[spoiled] = 0
+        scenario.assert_close(found, np.where(spoiled, 0, clean), name)
+        counts["calls with one value that is not finite"] += 1
+        if spoiled[~reached].any():
+            counts[f"of those, calls of {kind_of(name)} that spread it"] += 1
+
+
+def reach_of(algorithm, scenario, place, reached):
+    """Return the cells that an algorithm may spoil, given those whose sums hold the value."""
+    if algorithm not in ("fft", "winograd2", "winograd4"):
+        return reached
+    layer, allowed = scenario.layer, np.zeros_like(reached)
+    written = reached.shape[1] // layer.groups
+    group = place[1] // (first_operand(scenario).shape[1] // layer.groups)
+    cells = [slice(None)] * len(layer.stride)
+    if algorithm != "fft":
+        block = int(algorithm[-1])
+        for axis, (at, size, (before, _)) in enumerate(
+            zip(place[2:], layer.w[2:], layer.pairs, strict=True)
+        ):
+            last = at + (before if scenario.operation == "forward" else size - 1 - before)
+            first, step = last - size + 1, block if size == 3 else 1
+            cells[axis] = slice(max(0, first // step * step), max(0, (last // step + 1) * step))
+    allowed[(place[0], slice(group * written, (group + 1) * written), *cells)] = True
+    return allowed
