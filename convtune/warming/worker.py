@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 from abc import ABC, abstractmethod
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 from convtune import backends
@@ -51,6 +51,7 @@ class Server:
 
     def serve(self, request: Request) -> Reply:
         settings, store = request.settings._replace(cache_dir=OFF, shared=()), open_store(OFF)
+        store.remove(None)  # or it would hold every entry of the workload
         for entry in request.known:
             store.put(entry)
         result = attempt(self._backend, request.problem, settings, request.action)
@@ -166,6 +167,9 @@ def main() -> None:
 
         try:
             server = Server(device)
+            # Never left: going back to the first GPU would make a context there.
+            current = ExitStack()
+            current.enter_context(backends.by_name(device).active())
             send(server.device())
             while True:
                 request = pickle.load(sys.stdin.buffer)

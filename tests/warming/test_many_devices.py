@@ -112,6 +112,7 @@ WORKER = """
     backends._gpus, serve = gpus.gpus, worker.Server.serve
 
     def logged(server, request):
+        assert server.device().name == f"cuda:{gpus.runtime.thread.device}"
         batch = request.problem.x[0]
         with open(sys.argv[1], "a+") as log:
             log.seek(0)
