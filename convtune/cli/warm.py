@@ -116,8 +116,9 @@ def _with_progress(run: Run) -> list[Outcome]:
         TextColumn("{task.description}", markup=False),
     )
     # Redrawing from a thread of its own would disturb the timings.
+    screen = console(errors=True)
     with Progress(
-        *columns, console=console(errors=True), auto_refresh=False, transient=True
+        *columns, console=screen, auto_refresh=False, transient=True, disable=not screen.is_terminal
     ) as progress:
         task = progress.add_task("", total=run.problems)
         try:
