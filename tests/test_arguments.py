@@ -178,6 +178,17 @@ def test_descriptors_are_values():
             setattr(descriptor, field, 1)
 
 
+def test_a_tuple_among_the_arguments_is_not_searched_for_tensors_at_each_call():
+    code = """
+        ct.configure(on_miss="heuristic")
+        x = np.ones((1, 1, 1), "float32")
+        ct.conv_backward_data(x, x, x.shape)
+        ct.foreign._call = None
+        print(ct.conv_backward_data(x, x, x.shape))
+    """
+    assert python(code) == "[[[1.]]]\n"
+
+
 def test_descriptors_take_no_new_attributes():
     for descriptor in (ct.TensorDescriptor.of(X), ct.FilterDescriptor.of(W)):
         with pytest.raises(AttributeError):

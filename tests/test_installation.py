@@ -7,6 +7,7 @@ import sys
 import tomllib
 from importlib import metadata
 from types import ModuleType, SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -204,17 +205,30 @@ def fresh_cudnn(machine, monkeypatch):
 def test_planning_without_the_cuda_extra(fresh_cudnn, monkeypatch):
     monkeypatch.setitem(sys.modules, "cuda.pathfinder", None)
     errors = fails("plan", "resnet50", "--gpu", "h100")
-    assert re.search('was not found .*install the extra cu12: .*"nvidia-cudnn-cu12>=9.10"', errors)
+    assert re.search('was not found .*install the extra cu12: .*"nvidia-cudnn-cu12>=9.10', errors)
 
 
-@pytest.mark.parametrize(("number", "text"), [(8907, "8.9.7"), (90900, "9.9.0")])
-def test_planning_with_an_old_cudnn(fresh_cudnn, monkeypatch, number, text):
-    library = SimpleNamespace(cudnnGetVersion=lambda: number, cublasGetProperty=lambda *_: 0)
-    library._name = "libcudnn.so"
-    monkeypatch.setattr(installation, "absent_cudnn_parts", lambda library: [])
+@pytest.mark.parametrize(
+    ("version", "cuda", "parts", "message"),
+    [
+        (8907, 12, 4, 'cuDNN 8.9.7 is loaded.*pip install "nvidia-cudnn-cu12>=9.10"'),
+        (90900, 12, 4, 'cuDNN 9.9.0 is loaded.*pip install "nvidia-cudnn-cu12>=9.10"'),
+        (91900, 12, 3, "libcudnn.so.9 lacks cudnn_graph beside it; .*pip install"),
+        (91900, 13, 4, "for another CUDA than cuBLAS; .*uninstall them all"),
+    ],
+)
+def test_planning_with_an_old_or_broken_cudnn(
+    fresh_cudnn, machine, monkeypatch, tmp_path, version, cuda, parts, message
+):
+    for part in ("heuristic", "engines_precompiled", "engines_runtime_compiled", "graph")[:parts]:
+        (tmp_path / f"libcudnn_{part}.so.9").touch()
+    library = Mock(_name=str(tmp_path / "libcudnn.so.9"))
+    library.cudnnGetVersion.return_value = version
+    library.cudnnGetCudartVersion.return_value = 1000 * cuda
+    machine(CU12 | {f"nvidia-cudnn-cu{cuda}": "9"})
     monkeypatch.setattr(binding, "_load", lambda name, title: library)
-    errors = fails("plan", "resnet50", "--gpu", "h100")
-    assert re.search(f'cuDNN {text} is loaded.*pip install "nvidia-cudnn-cu12>=9.10"', errors)
+    monkeypatch.setattr(binding, "cublas_version", lambda: (12, 9, 1))
+    assert re.search(message, fails("plan", "resnet50", "--gpu", "h100"))
 
 
 @pytest.mark.parametrize("module", ["onnx", "google.protobuf.message"])
