@@ -4,12 +4,13 @@ import ctypes
 import re
 from importlib import metadata
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import convtune as ct
 from convtune.backends.cuda import kernels
-from convtune.backends.cuda.cudnn import binding
+from convtune.backends.cuda.cudnn import binding, models
 from convtune.backends.cuda.cudnn.constants import PREFIXES
 from convtune.problem import ACTIVATIONS
 from tests.support import DTYPES
@@ -93,3 +94,10 @@ def assert_compiles(sources, architecture):
         nvrtc.nvrtcGetProgramLog(program, log)
         nvrtc.nvrtcDestroyProgram(program)
         assert (int(status), log.strip(b"\0 ")) == (0, b"")
+
+
+def test_the_first_cudnn_9_10_is_blamed_and_not_the_described_gpu(monkeypatch):
+    old = SimpleNamespace(cudnnGetVersion=lambda: 91000)
+    monkeypatch.setattr(models, "load_library", lambda: old)
+    with pytest.raises(ct.DeviceError, match=r"9\.10\.0 cannot plan without a device; upgrade"):
+        models.offline_planner("h100")

@@ -18,6 +18,7 @@ from convtune.errors import ArgumentError, DeviceError, suggestion
 
 _LARGEST_FILE = 2**20
 _KIB, _MIB = 2**10, 2**20
+_OLDEST_WITHOUT_DEVICE = 91001  # 9.10.0 refuses every description
 # The heuristics of 9.10.2 crash the process on a described sm_100. Those of this version do not.
 OLDEST_FOR_BLACKWELL = 91900
 
@@ -108,6 +109,11 @@ def device_properties(gpu: str) -> dict[str, Any]:
 def offline_planner(gpu: str) -> Planner:
     properties, library = device_properties(gpu), load_library()
     version, capability = library.cudnnGetVersion(), properties["deviceVer"] // 10
+    if version < _OLDEST_WITHOUT_DEVICE:
+        raise DeviceError(
+            f"cuDNN {version_text(version)} cannot plan without a device; "
+            f"{installation.cudnn_remedy('9.10.2')}"
+        )
     if capability >= 100 and version < OLDEST_FOR_BLACKWELL:
         raise DeviceError(
             f"cuDNN {version_text(version)} can crash when it plans for {gpu} (sm_{capability}) "
