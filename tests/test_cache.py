@@ -104,7 +104,7 @@ def test_a_damaged_entry_misses_and_the_others_live(cache_dir, restart, value):
     assert source(8) == "cache"
 
 
-@pytest.mark.parametrize("damage", ["garbage", "truncated", "half a header"])
+@pytest.mark.parametrize("damage", ["garbage", "truncated", "half a header", "schema"])
 def test_a_ruined_file_is_set_aside(cache_dir, restart, damage):
     filled = Store(cache_dir)
     for number in range(60):
@@ -115,6 +115,7 @@ def test_a_ruined_file_is_set_aside(cache_dir, restart, damage):
         "garbage": b"no database" * 99,
         "truncated": whole[: len(whole) // 2],
         "half a header": whole[:50],
+        "schema": whole.replace(b"CREATE TABLE", b"CREATE \xeeABLE"),
     }[damage]
     path.write_bytes(ruin)
     with pytest.warns(ct.CacheWarning, match="was damaged") as caught:

@@ -94,7 +94,10 @@ def _add_file(collector: Collector, path: Path) -> None:
         raise ArgumentError(f"{path} is empty")
     else:
         kinds = ", ".join([*_TEXT_READERS, ".onnx"])
-        raise ArgumentError(f"{path} is no recorded file, and its name ends in none of {kinds}")
+        raise ArgumentError(
+            f'{path} does not begin as a recorded file does, with {{"pass": ..., "problem": ...}}, '
+            f"and its name ends in none of {kinds}"
+        )
 
 
 def _locate(path: Path) -> Path:

@@ -15,12 +15,15 @@ from convtune.workloads.layer import LONGEST_NAME
 from convtune.workloads.spelling import LARGEST_SIZE
 
 _KEYS = ("pass", "problem", "name", "allow_tf32")
+# The keys may be in any order, as after "jq -S".
+_OPTIONAL = r'\s*"(?:name|allow_tf32)"\s*:\s*(?:"(?:\\.|[^"\\])*+"|\w+)\s*,'
+_START = re.compile(rf'\s*\{{(?:{_OPTIONAL}){{0,2}}\s*"(?:pass|problem)"\s*:')
 _MOST_LINES = 10**6
 _LONGEST_LINE = 2**14
 
 
 def is_recorded(text: str) -> bool:
-    return re.match(r'\s*\{\s*"(pass|problem)"\s*:', text) is not None
+    return _START.match(text) is not None
 
 
 def read_recorded(text: str, file: str) -> Iterator[Job]:
@@ -44,6 +47,9 @@ def read_lines(text: str, file: str, torn: list[int]) -> Iterator[Job]:
         elif line:
             try:
                 yield _job(json.loads(line))
+            except json.JSONDecodeError as error:
+                cause = f"the JSON is malformed ({error.msg}: column {error.colno})"
+                raise ArgumentError(f"{file}, line {number}: {cause}") from None
             except (ValueError, RecursionError, ConvtuneError) as error:
                 raise ArgumentError(f"{file}, line {number}: {error}") from None
 

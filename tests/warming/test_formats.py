@@ -190,6 +190,11 @@ for level in range(60):
         ("w.csv", HEADER, "no layers"),
         ("w.csv", CSV + ROW[:-1] + "Total:", "line 3: .*sum of the rows"),
         ("w.yaml", YAML + "    bias:\n", "line 10.*bias is ''; expected true or false"),
+        ("w.toml", "\n[[conv]]\nname = layer1.0.conv", "line 3: .*text needs quotes"),
+        ("w.yaml", "a: *\u202e", r"not valid YAML.*\\u202e"),
+        ("w.yaml", 'a: "\\U99999999"', "not valid YAML"),
+        ("w.yaml", YAML + f"    transposed: true\n    dilation: {2**39}\n", "too large for any"),
+        ("w.csv", HEADER + "," * 100 + "bias", "more than 100 columns"),
         ("w.xlsx", "PK", r"ends in none of .*\.csv"),
     ],
     ids=lambda value: value[:30] if value.startswith("w.") else "",
@@ -198,6 +203,23 @@ def test_a_mistake_gets_its_file_line_field_and_a_suggestion(write, name, conten
     with pytest.raises(ct.ArgumentError, match=message) as caught:
         workloads.load(write(name, content))
     assert name in str(caught.value)
+
+
+@pytest.mark.parametrize("quote", ['"', "'", '"""', "'''"])
+def test_dots_in_toml_text_and_comments_are_no_deep_key(write, quote):
+    named = FILES["w.toml"].replace('"a"', f"{quote}a.b.c#{'.d' * 200}{quote}  # it's 1.2.3")
+    jobs = workloads.load(write("w.toml", "defaults.groups = 1.0\n" + named)).jobs
+    assert [job.problem for job in jobs] == EXPECTED
+    assert jobs[0].name == "a.b.c#" + ".d" * 97
+
+
+def test_a_recorded_file_with_sorted_keys_and_unfinished_lines(write, tmp_path):
+    workloads.load({"conv": [LAYER]}).save(tmp_path / "saved")
+    records = map(json.loads, (tmp_path / "saved").read_text().splitlines())
+    lines = "".join(json.dumps(record, sort_keys=True) + '\n{"pa\n' for record in records)
+    with pytest.warns(ct.TuningWarning, match="line 2: .* as are 2 more") as caught:
+        assert problems(write("sorted", lines)) == EXPECTED
+    assert len(caught) == 1
 
 
 def test_everything_is_checked_before_any_tuning(write, cache_dir):

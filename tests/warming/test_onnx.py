@@ -237,3 +237,10 @@ def test_a_resnet50_exported_from_pytorch_has_the_shipped_geometry(tmp_path):
     assert {job.problem.bare for job in exported} == {
         job.problem for job in workloads.load("resnet50")
     }
+
+
+def test_a_name_that_is_not_utf8(save):
+    path = save(model_of([node("Conv", ["x", "w"], ["y"])], (1, 1, 8), w=(1, 1, 3)))
+    path.write_bytes(path.read_bytes().replace(b"Conv", b"Co\xffv"))
+    with pytest.raises(ct.ArgumentError, match=r"m\.onnx is not .* a name in it is not UTF-8"):
+        workloads.load(path)
