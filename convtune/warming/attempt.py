@@ -9,6 +9,7 @@ from convtune.problem import Problem
 from convtune.tuning import tuner
 from convtune.tuning.choice import Measurement
 from convtune.tuning.selection import Selection
+from convtune.units import format_size
 
 TUNED, CACHED, MISSING, FAILED = STATES = ("tuned", "cached", "missing", "failed")
 # What to do about a problem. LOOK is for when time has run out, CHECK looks as a call would.
@@ -42,6 +43,9 @@ def attempt(backend: Backend, problem: Problem, settings: Settings, action: str)
     try:
         with backend.active():
             if action in (TUNE, RETUNE):
+                # Even listing the candidates of a mistyped size could take hours.
+                if sum(problem.sizes) > backend.total_memory:
+                    raise MemoryError(f"its arrays take {format_size(sum(problem.sizes))}")
                 return _result(tuner.tune(backend, problem, settings, action == RETUNE))
             or_bare = action == CHECK and not tuner.tunes_on_miss(settings)
             return _result(tuner.stored(backend, problem, settings, or_bare))

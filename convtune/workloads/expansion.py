@@ -39,9 +39,13 @@ def jobs_of(layer: Layer) -> Iterator[Job]:
 
 def _as_tuned(problem: Problem, dtype: str) -> Problem:
     problem = problem._replace(dtype=PARTS.get(dtype, dtype)).canonical()
-    problem = real_problem(problem) if dtype in PARTS else problem
-    if max(problem.x + problem.w) >= LARGEST_SIZE:
-        raise ArgumentError(f"x {problem.x} and w {problem.w} are too large for any device")
+    return addressable(real_problem(problem) if dtype in PARTS else problem)
+
+
+def addressable(problem: Problem) -> Problem:
+    """Refuse sizes that would wrap around in a library's 64-bit integers."""
+    if max(problem.x + problem.w) >= LARGEST_SIZE or max(problem.sizes) >= 2**63:
+        raise ArgumentError(f"{problem.brief} is too large for any device")
     return problem
 
 

@@ -10,9 +10,8 @@ from convtune.descriptors import ConvolutionDescriptor
 from convtune.errors import ArgumentError, ConvtuneError, TuningWarning, suggestion
 from convtune.geometry import check_ranks, forward_problem
 from convtune.problem import BACKWARD_FILTER, FORWARD, Problem, parse_problem
-from convtune.workloads.expansion import Job
+from convtune.workloads.expansion import Job, addressable
 from convtune.workloads.layer import LONGEST_NAME
-from convtune.workloads.spelling import LARGEST_SIZE
 
 _KEYS = ("pass", "problem", "name", "allow_tf32")
 # The keys may be in any order, as after "jq -S".
@@ -77,11 +76,10 @@ def valid_problem(pass_: str, key: str) -> Problem:
     possible = (
         check_ranks(problem.x, problem.w, "x", "w")
         and min(problem.x + problem.w) > 0
-        and max(problem.x + problem.w) < LARGEST_SIZE
         and (pass_ == FORWARD or epilogue.activation is None)
         and not (pass_ == BACKWARD_FILTER and epilogue.bias)
     )
     if not possible:
         raise ArgumentError(f"no call poses {problem}")
     forward_problem(problem.x, problem.w, conv, problem.dtype)
-    return problem
+    return addressable(problem)

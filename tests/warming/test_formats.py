@@ -194,6 +194,7 @@ for level in range(60):
         ("w.yaml", "a: *\u202e", r"not valid YAML.*\\u202e"),
         ("w.yaml", 'a: "\\U99999999"', "not valid YAML"),
         ("w.yaml", YAML + f"    transposed: true\n    dilation: {2**39}\n", "too large for any"),
+        ("w.csv", CSV.replace("9,8", f"{2**39},{2**39}"), "line 2: .* too large for any device"),
         ("w.csv", HEADER + "," * 100 + "bias", "more than 100 columns"),
         ("w.xlsx", "PK", r"ends in none of .*\.csv"),
     ],
@@ -220,6 +221,12 @@ def test_a_recorded_file_with_sorted_keys_and_unfinished_lines(write, tmp_path):
     with pytest.warns(ct.TuningWarning, match="line 2: .* as are 2 more") as caught:
         assert problems(write("sorted", lines)) == EXPECTED
     assert len(caught) == 1
+
+
+def test_a_kernel_larger_than_memory_fails_before_its_candidates_are_listed():
+    layer = {"input": [4, 9], "filters": 4, "kernel": 2**39 + 3, "padding": "same"}
+    with pytest.warns(ct.TuningWarning, match="does not fit in memory: its arrays take"):
+        assert ct.warm({"conv": [layer]}, device="cpu")["failed"] == 3
 
 
 def test_everything_is_checked_before_any_tuning(write, cache_dir):
