@@ -191,7 +191,15 @@ def test_doctor_says_what_a_gpu_would_need(cupy, monkeypatch):
     monkeypatch.setattr(selftest, "PROBLEMS", ())
     result = CliRunner().invoke(app, ["doctor"], catch_exceptions=False)
     assert result.exit_code == 0
-    assert re.search("for a GPU: CuPy cannot be imported.*pip install", result.stdout)
+    assert re.search("missing: CuPy cannot be imported.*pip install", result.stdout)
+
+
+@pytest.mark.parametrize("packages", [{}, {"onednn-cpu-gomp": "2023.2.0"}])
+def test_doctor_names_a_onednn_that_does_not_load(machine, monkeypatch, packages):
+    machine(packages)
+    monkeypatch.setattr(selftest, "PROBLEMS", ())
+    monkeypatch.setitem(backends.host().environment, "onednn", "none")
+    assert ("libgomp" in CliRunner().invoke(app, ["doctor"]).stdout) == bool(packages)
 
 
 @pytest.fixture

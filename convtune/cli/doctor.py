@@ -25,7 +25,7 @@ def doctor(device_json: DeviceJson = None, as_json: Json = False) -> None:
     """Say what is installed, and test each device."""
     if device_json is not None:
         return print(_device_json(device_json))
-    missing: list[str] = []
+    missing = _onednn()
     report = {
         "convtune": __version__,
         "python": platform.python_version(),
@@ -49,6 +49,14 @@ def _device_json(name: str) -> str:
         raise ArgumentError(f"--device-json is {name!r}; expected a GPU, such as cuda:0")
     with backend.active():
         return backend.planner.target.as_json()
+
+
+def _onednn() -> list[str]:
+    """Calls do without oneDNN in silence, so only here does a user learn of one that fails."""
+    unused = backends.host().environment["onednn"] == "none"
+    if unused and "onednn-cpu-gomp" in installation.packages():
+        return ["oneDNN is installed, but does not load; install the system's libgomp (libgomp1)"]
+    return []
 
 
 def _cudnn(missing: list[str]) -> str | None:
@@ -112,6 +120,6 @@ def _print(report: dict[str, Any]) -> None:
         details = ", ".join(f"{name} {value}" for name, value in device["environment"].items())
         say(f"{device['name']}: self-test {'FAILED' if device['faults'] else 'passed'} ({details})")
     for reason in report["missing"]:
-        say(f"for a GPU: {reason}")
+        say(f"missing: {reason}")
     for fault in _faults(report):
         say(f"fault: {fault}")
