@@ -101,7 +101,8 @@ def test_the_reported_workspace_is_the_measured_peak(layer, pass_, dtype, order,
 )
 def test_each_algorithm_competes_where_it_applies(layer, expected):
     offered = backends.host().candidates(Case("forward", *LAYERS[layer]).problem, "normal", 2**40)
-    assert {candidate.name.partition(":")[0] for candidate in offered} - {"onednn"} == expected
+    kinds = {candidate.name.partition(":")[0] for candidate in offered}
+    assert kinds - {"onednn", "native"} == expected
 
 
 def test_a_pointwise_convolution_needs_no_workspace():

@@ -107,7 +107,7 @@ def test_a_forked_child_does_not_hang_on_the_parents_pool():
             if child := os.fork():
                 os._exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
             signal.alarm(60)
-            print(int(plan(x, w).max()), int(ct.conv_forward(x, w).max()), flush=True)
+            print(int(plan(x, w).max()), round(ct.conv_forward(x, w).max()), flush=True)
     """
     assert python(code, offered(LAYER)[0]).split() == ["144"] * 4
 

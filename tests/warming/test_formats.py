@@ -2,9 +2,6 @@
 
 import json
 import re
-import subprocess
-import sys
-import zipfile
 
 import numpy as np
 import pytest
@@ -269,19 +266,3 @@ def test_shipped_networks_are_found_by_name_unless_a_file_has_it(write, tmp_path
 def test_each_shipped_network_reaches_its_output(name, layers, last_output):
     found = list(dict.fromkeys(p.bare for p in problems(name, batch=1, passes="forward")))
     assert (len(found), found[-1].y) == (layers, last_output)
-
-
-def test_the_wheel_has_the_networks(tmp_path):
-    pytest.importorskip("hatchling")
-    subprocess.run(
-        [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path],
-        cwd=ROOT,
-        check=True,
-    )
-    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        wheel.extractall(tmp_path / "site")
-    code = "from convtune import workloads; print(ct.__file__, len(workloads.load('resnet50')))"
-    assert python(code, cwd=tmp_path / "site").split() == [
-        str(tmp_path / "site/convtune/__init__.py"),
-        "138",
-    ]

@@ -1,21 +1,20 @@
-"""The CPU back end: NumPy arrays, and algorithms made of NumPy's BLAS and FFT."""
+"""The CPU back end: NumPy arrays, through compiled kernels, oneDNN, or NumPy's BLAS and FFT."""
 
-import os
-import platform
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from convtune.backends.base import Array, Backend, Candidate, Operands
-from convtune.backends.cpu import candidates
+from convtune.backends.cpu import candidates, machine
 from convtune.backends.cpu.epilogue import finish_dense, times_slope
 from convtune.backends.cpu.lapack import CpuAlgebra
+from convtune.backends.cpu.native.library import instructions
 from convtune.backends.cpu.onednn.library import load
+from convtune.backends.cpu.pointers import aligned_empty
 from convtune.backends.cpu.threads import thread_count
 from convtune.dtypes import compute_dtype
 from convtune.problem import Problem, Shape
@@ -30,14 +29,15 @@ class CpuBackend(Backend):
 
     def __init__(self) -> None:
         self.threads = thread_count()
-        self.total_memory = _total_memory()
+        self.total_memory = machine.total_memory()
         self.algebra = CpuAlgebra(self.threads)
         self.environment = {
-            "device": _processor(),
+            "device": machine.processor(),
             "threads": str(self.threads),
             "numpy": np.__version__,
             "blas": _blas(),
             "onednn": ".".join(map(str, onednn.release)) if (onednn := load()) else "none",
+            "kernels": instructions() or "none",
         }
 
     def candidates(self, problem: Problem, effort: str, limit: int) -> Iterator[Candidate]:
@@ -54,14 +54,14 @@ class CpuBackend(Backend):
 
     def require_memory(self, size: int) -> None:
         # The system grants what it does not have, and kills the process that then uses it.
-        available = _available_memory() or self.total_memory
+        available = machine.available_memory() or self.total_memory
         if size > available:
             raise MemoryError(
                 f"{format_size(size)} is needed, and {format_size(available)} is free"
             )
 
     def empty(self, shape: Shape, dtype: np.dtype[Any]) -> Array:
-        return np.empty(shape, dtype)
+        return aligned_empty(shape, dtype)
 
     def upload(self, host: NDArray[Any]) -> Array:
         return host
@@ -105,33 +105,8 @@ class CpuBackend(Backend):
             )
 
 
-def _processor() -> str:
-    """Return the model. Virtual machines hide it behind a generic name, so add its numbers."""
-    with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
-        fields = {}
-        while line := lines.readline().strip():
-            name, _, value = line.partition(":")
-            fields[name.strip()] = " ".join(value.split())
-        numbers = ("cpu family", "model", "CPU implementer", "CPU part")
-        model = "/".join(fields[name] for name in numbers if name in fields)
-        return f"{fields.get('model name', platform.machine())} [{model}]"
-    return platform.processor() or platform.machine()
-
-
 def _blas() -> str:
     with suppress(KeyError, TypeError):
         blas = np.show_config(mode="dicts")["Build Dependencies"]["blas"]
         return f"{blas['name']} {blas['version']}"
     return "unknown"
-
-
-def _available_memory() -> int | None:
-    with suppress(OSError, IndexError, ValueError):
-        return 1024 * int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0])
-    return None
-
-
-def _total_memory() -> int:
-    with suppress(AttributeError, ValueError, OSError):
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return 8 * 2**30

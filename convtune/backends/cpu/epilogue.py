@@ -10,6 +10,7 @@ from convtune.backends.base import Operands
 from convtune.backends.cpu.algorithm import Floats
 from convtune.backends.cpu.task import ceil_div, cuts
 from convtune.backends.cpu.threads import run_together
+from convtune.dtypes import ITEMSIZE
 from convtune.problem import NHWC, Epilogue, Problem
 
 _ELEMENTS_A_THREAD = 2**16
@@ -60,6 +61,25 @@ def finish_dense(problem: Problem, parts: Operands, spare: Floats | None, thread
 
     count = min(threads, 1 + values.size // _ELEMENTS_A_THREAD)
     run_together([partial(job, run) for run in cuts(len(values), ceil_div(len(values), count))])
+
+
+def activation_bytes(problem: Problem, threads: int) -> int:
+    """Return the memory that ``activate`` needs for the problem's result."""
+    return min(problem.sizes[2], threads * _ELEMENTS_A_THREAD * ITEMSIZE[problem.dtype])
+
+
+def activate(result: Floats, activation: str, memory: Floats, threads: int) -> None:
+    """Apply an activation to a dense result in place, a piece at a time."""
+    values = result.reshape(-1)
+    spare = memory[: min(values.size, threads * _ELEMENTS_A_THREAD) * values.itemsize]
+    pieces = cuts(values.size, _ELEMENTS_A_THREAD)
+
+    def job(thread: int) -> None:
+        own = spare.view(values.dtype)[thread * _ELEMENTS_A_THREAD :]
+        for piece in pieces[thread::threads]:
+            _ACTIVATIONS[activation](values[piece], own[: piece.stop - piece.start])
+
+    run_together([partial(job, thread) for thread in range(min(threads, len(pieces)))])
 
 
 def _relu(values: Floats, spare: Floats) -> None:

@@ -1,4 +1,4 @@
-"""The OpenMP threads that come with oneDNN, which then serve every CPU algorithm.
+"""The OpenMP threads of oneDNN and the compiled kernels, which then serve every CPU algorithm.
 
 An idle pool spins for a while. Two pools would slow each other down from one layer to the next,
 and timings of one candidate alone would say little about a network. PyTorch's operators, where
@@ -15,7 +15,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from convtune.backends.cpu.onednn.library import load
+from convtune.backends.cpu.native import library as native
+from convtune.backends.cpu.onednn import library as onednn
 from convtune.forking import after_fork
 
 _Body = ctypes.CFUNCTYPE(None, ctypes.py_object)
@@ -25,13 +26,13 @@ _forked = False
 
 @functools.cache
 def _runtime() -> Any:
-    """Return the library through which oneDNN's own OpenMP functions are found, if it has any."""
-    library = load()
-    if library is None or not hasattr(library.native, "GOMP_parallel"):
-        return None
-    library.native.GOMP_parallel.argtypes = [_Body, ctypes.py_object, ctypes.c_uint, ctypes.c_uint]
-    library.native.GOMP_parallel.restype = library.native.omp_set_num_threads.restype = None
-    return library.native
+    """Return a library through which OpenMP's functions are found: oneDNN's, if it has them."""
+    for library in (getattr(onednn.load(), "native", None), native.load("float32")):
+        if library is not None and hasattr(library, "GOMP_parallel"):
+            library.GOMP_parallel.argtypes = [_Body, ctypes.py_object, ctypes.c_uint, ctypes.c_uint]
+            library.GOMP_parallel.restype = library.omp_set_num_threads.restype = None
+            return library
+    return None
 
 
 def available() -> bool:
@@ -63,7 +64,8 @@ def _stand_in() -> Executor | None:
     return ThreadPoolExecutor(1, thread_name_prefix="convtune")
 
 
-def _where_safe(function: Callable[..., None], *arguments: Any) -> None:
+def where_safe(function: Callable[..., None], *arguments: Any) -> None:
+    """Call a function that starts parallel regions, on a thread whose pool works."""
     stand_in = _stand_in()
     if stand_in is None or threading.get_native_id() != os.getpid():
         return function(*arguments)
@@ -97,7 +99,7 @@ def with_threads(threads: int, job: Callable[[], None]) -> None:
     elif threads == 1:
         _limited_call(runtime, threads, job)
     else:
-        _where_safe(_limited_call, runtime, threads, job)
+        where_safe(_limited_call, runtime, threads, job)
 
 
 def _limited_call(runtime: Any, threads: int, job: Callable[[], None]) -> None:
@@ -128,7 +130,7 @@ def run_in_team(jobs: Sequence[Callable[[], None]]) -> None:
     """Run the jobs side by side. A team smaller than was asked for still does them all."""
     errors: list[BaseException] = []
     work = iter(jobs), errors
-    _where_safe(_runtime().GOMP_parallel, _drain_from_c, work, len(jobs), 0)
+    where_safe(_runtime().GOMP_parallel, _drain_from_c, work, len(jobs), 0)
     if not errors:
         _drain(work)
     if errors:

@@ -6,7 +6,7 @@ and the workspace stays small.
 
 import re
 from collections import deque
-from ctypes import addressof, c_char, c_void_p
+from ctypes import c_void_p
 from functools import partial
 from math import prod
 from typing import NamedTuple
@@ -19,6 +19,7 @@ from convtune.backends.cpu.epilogue import finish_dense, needs_spare
 from convtune.backends.cpu.onednn import primitives
 from convtune.backends.cpu.onednn.library import Argument, Library, check
 from convtune.backends.cpu.onednn.primitives import BIAS, SCRATCHPAD, SOURCE, TARGET, Operation
+from convtune.backends.cpu.pointers import LINE, address
 from convtune.errors import UnsupportedError
 from convtune.problem import BACKWARD_FILTER, FORWARD, ROLES, Epilogue, Problem
 
@@ -26,7 +27,6 @@ _NAME = re.compile(
     r"onednn:([\w:+]{1,80}),order=(NCHW|NHWC|any),batch=(all|[1-9]\d{0,3}),threads=([1-9]\d{0,3})",
     re.ASCII,
 )
-_LINE = 64
 _IN_ORDER_STREAM = 1
 # Where a pointer is counted from: the two operands, the result, the bias or the workspace.
 _FIRST, _SECOND, _RESULT, _BIAS, _WORKSPACE = range(5)
@@ -110,11 +110,11 @@ class OnednnCandidate(Candidate):
                 if not operation.advance():
                     raise UnsupportedError(f"oneDNN has no {parameters.implementation} for this")
             self._plan(operation)
-        self.workspace = self._bytes and self._bytes + _LINE
+        self.workspace = self._bytes and self._bytes + LINE
 
     def _reserve(self, size: int) -> _Place:
         place = _Place(_WORKSPACE, self._bytes)
-        self._bytes += -(-size // _LINE) * _LINE
+        self._bytes += -(-size // LINE) * LINE
         return place
 
     def _own(self, position: int) -> _Place:
@@ -181,10 +181,10 @@ class OnednnCandidate(Candidate):
         except IndexError:
             launcher = _Launcher(self)
         first, second, result, bias = operands[:4]
-        start = 0 if workspace is None else _address(workspace)
-        shift = -start % _LINE
-        biases = 0 if bias is None else _address(bias)
-        bases = _address(first), _address(second), _address(result), biases, start + shift
+        start = 0 if workspace is None else address(workspace)
+        shift = -start % LINE
+        biases = 0 if bias is None else address(bias)
+        bases = address(first), address(second), address(result), biases, start + shift
         finishes = self._finishes
         memory = workspace[shift:] if self._bytes and (finishes or self._sums) else None
         launcher.run(launcher.before, bases, 0)
@@ -211,13 +211,6 @@ class OnednnCandidate(Candidate):
             first=values, result=result, z=z, bias=operands.bias if left.bias else None
         )
         finish_dense(self._part, parts, spare, self.threads)
-
-
-def _address(array: Array) -> int:
-    try:
-        return addressof(c_char.from_buffer(array))  # a quarter of the cost of ``array.ctypes``
-    except (TypeError, ValueError):  # read-only, or bfloat16
-        return int(array.ctypes.data)
 
 
 def _floats(memory: Array, offset: int, count: int) -> Array:

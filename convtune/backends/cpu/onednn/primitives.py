@@ -15,7 +15,7 @@ from convtune.problem import (
     dense_strides,
 )
 
-PLAIN, ANY = "plain", "any"  # the problem's own order, and whatever oneDNN likes
+ANY = "any"  # whatever order oneDNN likes
 SOURCE, TARGET, BIAS, SCRATCHPAD = 1, 17, 41, 80
 # oneDNN's numbers for each pass's two operands and its result.
 ARGUMENTS = {FORWARD: (1, 33, 17), BACKWARD_DATA: (145, 33, 129), BACKWARD_FILTER: (1, 145, 161)}

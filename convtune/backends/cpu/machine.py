@@ -1,0 +1,43 @@
+"""What the system tells of its processor and its memory."""
+
+import functools
+import os
+import platform
+from contextlib import suppress
+from pathlib import Path
+
+
+@functools.cache
+def _cpuinfo() -> dict[str, str]:
+    fields = {}
+    with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
+        while line := lines.readline().strip():
+            name, _, value = line.partition(":")
+            fields[name.strip()] = " ".join(value.split())
+    return fields
+
+
+def processor() -> str:
+    """Return the model. Virtual machines hide it behind a generic name, so add its numbers."""
+    fields = _cpuinfo()
+    if not fields:
+        return platform.processor() or platform.machine()
+    numbers = ("cpu family", "model", "CPU implementer", "CPU part")
+    model = "/".join(fields[name] for name in numbers if name in fields)
+    return f"{fields.get('model name', platform.machine())} [{model}]"
+
+
+def cpu_flags() -> set[str]:
+    return set(_cpuinfo().get("flags", "").split())
+
+
+def available_memory() -> int | None:
+    with suppress(OSError, IndexError, ValueError):
+        return 1024 * int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0])
+    return None
+
+
+def total_memory() -> int:
+    with suppress(AttributeError, ValueError, OSError):
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return 8 * 2**30

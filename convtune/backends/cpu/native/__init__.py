@@ -1,0 +1,1 @@
+"""convtune's own compiled kernels as candidates, where the installation could build them."""

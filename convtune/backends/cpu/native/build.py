@@ -1,0 +1,66 @@
+"""Compiling the kernels, which the installation does. It imports nothing of convtune's."""
+
+import functools
+import os
+import platform
+import sys
+import zlib
+from pathlib import Path
+
+FOLDER = Path(__file__).parent
+# The best first, each with the CPU's flags that it needs.
+INSTRUCTIONS = {"avx512": ("avx512f", "fma"), "avx2": ("avx2", "fma")}
+C_TYPES = {"float32": "float", "float64": "double"}
+_OPTIONS = (
+    "-std=c++17 -O2 -ffp-contract=fast -fopenmp -fPIC -shared -fvisibility=hidden "
+    "-fno-exceptions -fno-rtti -Wl,--as-needed"
+)
+
+
+def supported() -> bool:
+    return sys.platform == "linux" and platform.machine() == "x86_64"
+
+
+@functools.cache
+def _digest() -> str:
+    sources = b"".join(path.read_bytes() for path in sorted(FOLDER.glob("kernels/*")))
+    return f"{zlib.crc32(sources):08x}"
+
+
+def file_name(instructions: str, dtype: str) -> str:
+    """The name has a digest of the sources, so that a checkout never loads an older build."""
+    return f"kernels-{instructions}-{dtype}-{_digest()}.so"
+
+
+def build(folder: Path) -> list[Path]:
+    """Compile what the folder lacks, and return all the libraries. Raise ``OSError`` on failure."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    variants = [(instructions, dtype) for instructions in INSTRUCTIONS for dtype in C_TYPES]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        built = list(pool.map(lambda variant: _compile(folder, *variant), variants))
+    for stale in set(folder.glob("kernels-*.so")) - set(built):
+        stale.unlink(missing_ok=True)
+    return built
+
+
+def _compile(folder: Path, instructions: str, dtype: str) -> Path:
+    import shlex
+    import subprocess
+
+    target = folder / file_name(instructions, dtype)
+    if target.exists():
+        return target
+    draft = target.with_suffix(f".{os.getpid()}")  # two installations may share a checkout
+    command = [
+        *shlex.split(os.environ.get("CXX") or "c++"),
+        *_OPTIONS.split(),
+        *(f"-m{flag}" for flag in INSTRUCTIONS[instructions]),
+        f"-DREAL={C_TYPES[dtype]}",
+        str(FOLDER / "kernels" / "convolution.cpp"),
+        f"-o{draft}",
+    ]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    if done.returncode:
+        raise OSError(f"{command[0]} failed: {done.stderr[:2000]}")
+    return draft.replace(target)

@@ -1,0 +1,127 @@
+"""One of the compiled methods, with a tile size and a division among threads, as a candidate."""
+
+import re
+from ctypes import CDLL, addressof
+from math import prod
+from typing import NamedTuple
+
+from convtune.backends.base import Array, Candidate, Operands
+from convtune.backends.cpu import openmp
+from convtune.backends.cpu.epilogue import activate, activation_bytes
+from convtune.backends.cpu.native.library import METHODS, CTask
+from convtune.backends.cpu.pointers import address
+from convtune.backends.cpu.task import Task, tile_extent
+from convtune.errors import UnsupportedError
+from convtune.problem import BACKWARD_FILTER, PASSES, Problem, Shape
+
+_NAME = re.compile(
+    r"native:(\w+),tile=([1-9]\d{0,8}),threads=([1-9]\d{0,3})x([1-9]\d{0,3}),filter=(whole|panel)",
+    re.ASCII,
+)
+_CELLS = {"winograd2": 2, "winograd4": 4}
+# Beyond this many elements in a tile's source, the kernels' 64-bit sizes could overflow.
+_LARGEST_SOURCE = 2**48
+
+
+class Parameters(NamedTuple):
+    method: str
+    tile: int  # positions
+    position_parts: int
+    channel_parts: int
+    whole_filter: bool  # is packed once, or summed, in the workspace; else a panel at a time
+
+    @property
+    def threads(self) -> int:
+        return self.position_parts * self.channel_parts
+
+    @property
+    def name(self) -> str:
+        threads = f"{self.position_parts}x{self.channel_parts}"
+        held = "whole" if self.whole_filter else "panel"
+        return f"native:{self.method},tile={self.tile},threads={threads},filter={held}"
+
+    @classmethod
+    def parse(cls, name: str) -> "Parameters":
+        match = _NAME.fullmatch(name)
+        if match is None or match[1] not in METHODS:
+            raise UnsupportedError(f"{name!r} does not name a compiled kernel")
+        return cls(match[1], int(match[2]), int(match[3]), int(match[4]), match[5] == "whole")
+
+
+def task_of(problem: Problem) -> Task:
+    """Return the task with four axes. A pointwise one has all its cells in the last."""
+    task = Task.of(problem)
+    if task.taps == 1 and task.unit_stride and task.input == task.output:
+        cells, ones = (task.input[0], prod(task.input[1:])), (1, 1)
+        task = task._replace(
+            input=cells, output=cells, kernel=ones, stride=ones, dilation=ones, before=(0, 0)
+        )
+
+    def widened(values: Shape, filler: int = 1) -> Shape:
+        return (values[0], *[filler] * (4 - len(values)), *values[1:])
+
+    names = ("input", "output", "kernel", "stride", "dilation")
+    axes = {name: widened(getattr(task, name)) for name in names}
+    return task._replace(**axes, before=widened(task.before, 0))  # type: ignore[arg-type]
+
+
+def applies(method: str, task: Task) -> bool:
+    sizes = task.input_extent(tuple(map(max, task.input, task.output)))
+    if prod(sizes) * task.groups * (task.channels + task.filters) > _LARGEST_SOURCE:
+        return False
+    if method in _CELLS:
+        return task.kernel[2:] == (3, 3) and task.unit_stride and max(task.dilation) == 1
+    return method == "direct" or task.channels == task.filters == 1
+
+
+def block_of(method: str, task: Task) -> Shape:
+    """Return the positions that stay in one tile. Slices in depth share their transforms."""
+    cells = _CELLS.get(method, 1)
+    return (1, min(cells, task.tiled[1]) if task.kernel[1] > 1 else 1, cells, cells)
+
+
+class NativeCandidate(Candidate):
+    def __init__(self, library: CDLL, problem: Problem, parameters: Parameters) -> None:
+        method, tile, position_parts, channel_parts, whole_filter = parameters
+        task, activation = task_of(problem), problem.epilogue.activation
+        if not applies(method, task):
+            raise UnsupportedError(f"native:{method} does not apply to this problem")
+        if task.pass_ == BACKWARD_FILTER and position_parts > 1 and not whole_filter:
+            raise UnsupportedError("threads that divide the positions each sum a whole filter")
+        self.name, self.notes = parameters.name, ("winograd",) * (method in _CELLS)
+        self.family = f"native:{method}:{position_parts}x{channel_parts}"
+        self.extent = tile_extent(task.tiled, tile, position_parts, block_of(method, task))
+        self._threads = parameters.threads
+        self._activation = None if activation == "relu" else activation
+        geometry = task.input, task.output, task.kernel, task.stride, task.dilation, task.before
+        self._task = CTask(
+            *(METHODS.index(method), PASSES.index(task.pass_)),
+            *(task.groups, task.channels, task.filters),
+            *geometry,
+            *(task.channels_last, problem.flip, activation == "relu"),
+            *(self.extent, position_parts, channel_parts, whole_filter),
+        )
+        self._convolve, self._pointer = library.convtune_convolve, addressof(self._task)
+        self.workspace = self._convolve(self._pointer, None, None, None, None, None, 0, 0, None)
+        if self._activation is not None:
+            self.workspace = max(self.workspace, activation_bytes(problem, self._threads))
+
+    def run(self, operands: Operands, workspace: Array) -> None:
+        first, second, result, bias, z, alpha, beta = operands
+        arguments = (
+            self._pointer,
+            address(first),
+            address(second),
+            address(result),
+            None if bias is None else address(bias),
+            None if z is None else address(z),
+            alpha,
+            beta,
+            address(workspace),
+        )
+        if self._threads == 1:
+            self._convolve(*arguments)
+        else:
+            openmp.where_safe(self._convolve, *arguments)
+        if self._activation is not None:
+            activate(result, self._activation, workspace, self._threads)

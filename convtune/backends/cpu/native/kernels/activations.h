@@ -1,0 +1,113 @@
+// Boxes of x or y, in either memory order, to and from channels-last buffers.
+#pragma once
+
+#include "task.h"
+#include "transfer.h"
+
+struct Range {
+    Index first, count;
+};
+
+// A box's positions in order, `pitch` elements apart.
+struct Patch {
+    Real* data;
+    Index pitch;
+};
+
+// An odd number of vectors spreads neighbouring positions over the cache's sets.
+INLINE Index pitch_for(Index channels) {
+    Index vectors = ceil_div(channels, LANES);
+    return (vectors % 8 ? vectors : vectors + 1) * LANES;
+}
+
+class Activations {
+  public:
+    Activations(const Index* shape, Index channels, bool channels_last)
+        : shape(shape), channels(channels), cells(shape[1] * shape[2] * shape[3]),
+          adjacent(channels_last || cells == 1) {}
+
+    // What lies outside the array reads as zeros.
+    void read(const Real* data, const Box& box, Range range, Patch patch) const {
+        Box inside = clipped(box);
+        if (inside.positions() < box.positions()) zero_border(box, inside, patch);
+        auto cell = [&](Index offset, Real* to) { read_channels(data + offset, range.count, to); };
+        auto strip = [&](Strip part, Cursor to, Index) { read_strip(data, part, to); };
+        visit(box, inside, range, patch, cell, strip);
+    }
+
+    // What lies outside the array is dropped.
+    void write(const Output& target, const Box& box, Range range, Patch patch) const {
+        const Output output = target;  // a copy, which no store can be thought to change
+        auto cell = [&](Index offset, Real* from) {
+            write_channels(output, offset, range.first, range.count, from);
+        };
+        auto strip = [&](Strip part, Cursor from, Index channel) {
+            write_strip(output, part, from, output.bias_at(channel, part.lanes));
+        };
+        visit(box, clipped(box), range, patch, cell, strip);
+    }
+
+  private:
+    const Index* shape;
+    Index channels, cells;
+    bool adjacent;
+
+    // The part of a box that lies in the array, counted from the box's start.
+    Box clipped(const Box& box) const {
+        Box inside;
+        for (int axis = 0; axis < AXES; axis++) {
+            Index size = box.size[axis], first = std::clamp<Index>(-box.start[axis], 0, size);
+            inside.start[axis] = first;
+            inside.size[axis] = std::clamp(shape[axis] - box.start[axis], first, size) - first;
+        }
+        return inside;
+    }
+
+    static void zero_border(const Box& box, const Box& inside, Patch patch) {
+        auto within = [&](int axis, Index i) {
+            return i >= inside.start[axis] && i < inside.start[axis] + inside.size[axis];
+        };
+        each_row(box.size, [&](Index n, Index d, Index h) {
+            Real* row = patch.data + box.position(n, d, h, 0) * patch.pitch;
+            Index kept = within(1, d) && within(2, h) ? inside.size[3] : 0;
+            auto zero = [&](Index first, Index end) {
+                for (Index at = first * patch.pitch; at < end * patch.pitch; at += LANES)
+                    store(row + at, Vector{});
+            };
+            zero(0, inside.start[3]);
+            zero(inside.start[3] + kept, box.size[3]);
+        });
+    }
+
+    template <class Cell, class Run>
+    INLINE void visit(Box box, Box inside, Range range, Patch patch, Cell cell, Run strip) const {
+        // Whole rows follow each other in the array, so that short ones share a transposition.
+        Index width = inside.size[3], rows = width == shape[3] ? inside.size[2] : 1;
+        if (inside.positions() == 0) return;
+        const Index runs[AXES] = {inside.size[0], inside.size[1], inside.size[2] / rows, 1};
+        auto each_run = [&](auto run) {
+            each_row(runs, [&](Index n, Index d, Index h) {
+                d += inside.start[1], h += inside.start[2];
+                Index w = inside.start[3];
+                Index row = (box.start[1] + d) * shape[2] + box.start[2] + h;
+                Real* place = patch.data + box.position(n, d, h, w) * patch.pitch;
+                Cursor cursor{place, width, patch.pitch, box.size[3] * patch.pitch};
+                run(box.start[0] + n, row * shape[3] + box.start[3] + w, cursor);
+            });
+        };
+        if (adjacent) {
+            return each_run([&](Index n, Index first, Cursor cursor) {
+                Index offset = (n * cells + first) * channels + range.first;
+                for (Index i = 0; i < rows * width; i++) cell(offset + i * channels, cursor.next());
+            });
+        }
+        for (Index at = 0; at < range.count; at += LANES) {
+            Index channel = range.first + at, lanes = min(LANES, range.count - at);
+            each_run([&](Index n, Index first, Cursor cursor) {
+                cursor.at += at;
+                Index offset = (n * channels + channel) * cells + first;
+                strip(Strip{offset, rows * width, lanes, cells}, cursor, channel);
+            });
+        }
+    }
+};

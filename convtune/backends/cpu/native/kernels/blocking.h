@@ -1,0 +1,58 @@
+// How a task's channels are cut, so that a panel of the filter stays in a core's cache.
+//
+// A block is the target channels that one row of registers holds, and a chunk is the source
+// channels of one panel. A depthwise task has no chunks, and each of its blocks is a group.
+#pragma once
+
+#include "activations.h"
+#include "filter.h"
+#include "product.h"
+
+struct Blocking {
+    const Task& task;
+    const bool depthwise;
+    const Activations source, target;
+    const Filter filter;
+    Index groups, blocks, chunks;
+    Index width, chunk, plane;
+
+    Blocking(const Task& task, Index most_chunk)
+        : task(task), depthwise(task.method == DEPTHWISE),
+          source(task.source_shape(), task.groups * task.source_channels(), task.channels_last),
+          target(task.target_shape(), task.groups * task.target_channels(), task.channels_last),
+          filter(task) {
+        Index vectors = ceil_div(depthwise ? task.groups : task.target_channels(), LANES);
+        // Channels-first planes are best read a few at a time, each to its end.
+        Index most = depthwise && !task.channels_last ? 1 : MOST_VECTORS;
+        Index each = ceil_div(vectors, round_up(ceil_div(vectors, most), task.channel_parts));
+        width = each * LANES;
+        groups = depthwise ? ceil_div(vectors, each) : task.groups;
+        blocks = depthwise ? 1 : ceil_div(vectors, each);
+        Index sources = task.source_channels();
+        chunk = min(sources, round_up(ceil_div(sources, ceil_div(sources, most_chunk)), LANES));
+        chunks = ceil_div(sources, chunk);
+        plane = chunk * width + (depthwise ? 0 : LANES);  // so that planes differ in cache sets
+    }
+
+    Index most_sources() const { return depthwise ? width : task.source_channels(); }
+
+    Range sources(Index group) const {
+        if (depthwise) return targets(group, 0);
+        return {group * task.source_channels(), task.source_channels()};
+    }
+
+    Range targets(Index group, Index block) const {
+        if (depthwise) return {group * width, min(width, task.groups - group * width)};
+        Index all = task.target_channels();
+        return {group * all + block * width, min(width, all - block * width)};
+    }
+
+    FilterPart part(Index group, Index block, Index number) const {
+        Index filters = depthwise ? width : task.filters, first = number * chunk;
+        Index offset = group * filters * task.channels * task.taps();
+        offset += block * width * filter.target_step + first * filter.source_step;
+        return {offset, min(chunk, task.source_channels() - first), targets(group, block).count};
+    }
+
+    Panel panel(Real* data) const { return {data, plane, width}; }
+};

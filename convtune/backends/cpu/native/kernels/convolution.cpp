@@ -1,0 +1,185 @@
+// The loops over tiles, blocks and chunks that all methods share, and their threads.
+#include <omp.h>
+
+#include "direct.h"
+#include "winograd.h"
+
+namespace {
+
+struct Operands {
+    const Real *first, *second;
+    Output result;
+};
+
+// One of `parts` even shares of `count` things.
+Range share(Index count, Index parts, Index part) {
+    Index first = count * part / parts;
+    return {first, count * (part + 1) / parts - first};
+}
+
+template <class Method>
+class Convolution {
+  public:
+    Convolution(const Task& task, char* workspace)
+        : task(task), cut(task, Method::most_chunk(task)), memory{workspace},
+          panel_size(Method::planes(task) * cut.plane), panels(cut.groups * cut.blocks * cut.chunks),
+          parts(task.pass == BACKWARD_FILTER ? min(task.position_parts, task.tiles()) : 1),
+          block_parts(min(cut.blocks, ceil_div(task.channel_parts, cut.groups))) {
+        filters = memory.take(task.whole_filter ? parts * panels * panel_size : 0);
+        Arena sample{nullptr};
+        Worker measured(*this, sample);
+        thread_bytes = sample.used;
+        threads = memory.take<char>(task.threads() * thread_bytes);
+    }
+
+    Index workspace() const { return memory.used; }
+
+    void run(const Operands& operands) const {
+        if (task.pass == BACKWARD_FILTER) return sum_filter(operands);
+        if (task.whole_filter) {
+            each_panel([&](Method& method, FilterPart part, Real* panel) {
+                method.pack(operands.second, part, panel);
+            });
+        }
+        each_share(task.tiles(), [&](Worker& worker, Index tile, Index group, Range blocks) {
+            convolve_tile(operands, worker, tile, group, blocks);
+        });
+    }
+
+  private:
+    // One thread's buffers.
+    struct Worker {
+        Method method;
+        Real* panel;
+
+        Worker(const Convolution& owner, Arena& arena)
+            : method(owner.cut, arena),
+              panel(arena.take(owner.task.whole_filter ? 0 : owner.panel_size)) {}
+    };
+
+    const Task& task;
+    const Blocking cut;
+    Arena memory;
+    const Index panel_size, panels;
+    const Index parts;  // sums of the filter's gradient, each over its own tiles
+    const Index block_parts;
+    Index thread_bytes;
+    Real* filters;
+    char* threads;
+
+    Real* panel_of(const Worker& worker, Index part, Index group, Index block, Index chunk) const {
+        if (!task.whole_filter) return worker.panel;
+        Index number = (group * cut.blocks + block) * cut.chunks + chunk;
+        return filters + (part * panels + number) * panel_size;
+    }
+
+    // Threads take items as they get free. No result depends on which thread takes which.
+    template <class Work>
+    void in_parallel(Index items, Work work) const {
+        int team = min(task.threads(), items);
+        Index grain = max<Index>(1, items / (8 * team));
+#pragma omp parallel num_threads(team)
+        {
+            Arena arena{threads + omp_get_thread_num() * thread_bytes};
+            Worker worker(*this, arena);
+#pragma omp for schedule(dynamic, grain) nowait
+            for (Index item = 0; item < items; item++) work(worker, item);
+        }
+    }
+
+    template <class Work>
+    void each_share(Index count, Work work) const {
+        in_parallel(count * cut.groups * block_parts, [&](Worker& worker, Index item) {
+            Index rest = item / block_parts;
+            Range blocks = share(cut.blocks, block_parts, item % block_parts);
+            work(worker, rest / cut.groups, rest % cut.groups, blocks);
+        });
+    }
+
+    template <class Work>
+    void each_panel(Work work) const {
+        in_parallel(panels, [&](Worker& worker, Index number) {
+            Index rest = number / cut.chunks;
+            FilterPart part = cut.part(rest / cut.blocks, rest % cut.blocks, number % cut.chunks);
+            work(worker.method, part, filters + number * panel_size);
+        });
+    }
+
+    void convolve_tile(const Operands& operands, Worker& worker, Index tile, Index group,
+                       Range blocks) const {
+        Method& method = worker.method;
+        method.read_source(operands.first, task.tile_at(tile), cut.sources(group));
+        for (Index block = blocks.first; block < blocks.first + blocks.count; block++) {
+            for (Index chunk = 0; chunk < cut.chunks; chunk++) {
+                FilterPart part = cut.part(group, block, chunk);
+                Real* panel = panel_of(worker, 0, group, block, chunk);
+                if (!task.whole_filter) method.pack(operands.second, part, panel);
+                method.convolve(panel, part, chunk);
+            }
+            method.write_target(operands.result, cut.targets(group, block));
+        }
+    }
+
+    void sum_filter(const Operands& operands) const {
+        each_share(parts, [&](Worker& worker, Index part, Index group, Range blocks) {
+            Range tiles = share(task.tiles(), parts, part);
+            for (Index done = 0; done < tiles.count; done++) {
+                Box box = task.tile_at(tiles.first + done);
+                worker.method.read_source(operands.first, box, cut.sources(group));
+                for (Index block = blocks.first; block < blocks.first + blocks.count; block++)
+                    correlate_block(operands, worker, part, group, block, done > 0);
+            }
+        });
+        if (!task.whole_filter) return;
+        each_panel([&](Method& method, FilterPart part, Real* panel) {
+            for (Index other = 1; other < parts; other++)
+                add_panel(part, panel, panel + other * panels * panel_size);
+            method.unpack(operands.result, part, panel);
+        });
+    }
+
+    // Without room for the whole filter, one thread has all tiles, and sums in dw itself.
+    void correlate_block(const Operands& operands, Worker& worker, Index sum, Index group,
+                         Index block, bool adds) const {
+        Output dw = operands.result;
+        if (adds) dw.z = dw.data, dw.beta = 1;
+        worker.method.read_gradient(operands.second, cut.targets(group, block));
+        for (Index chunk = 0; chunk < cut.chunks; chunk++) {
+            FilterPart part = cut.part(group, block, chunk);
+            Real* panel = panel_of(worker, sum, group, block, chunk);
+            worker.method.correlate(panel, part, chunk, adds && task.whole_filter);
+            if (!task.whole_filter) worker.method.unpack(dw, part, panel);
+        }
+    }
+
+    void add_panel(FilterPart part, Real* total, const Real* other) const {
+        for (Index plane = 0; plane < panel_size; plane += cut.plane)
+            for (Index row = plane; row < plane + part.sources * cut.width; row += cut.width)
+                for (Index at = row; at < row + part.targets; at += LANES)
+                    store(total + at, load(total + at) + load(other + at));
+    }
+};
+
+template <class Method>
+Index measure_and_run(const Task& task, const Operands& operands, char* workspace) {
+    // The buffers begin on a cache line, wherever the workspace does.
+    Index slack = 63, shift = -reinterpret_cast<std::uintptr_t>(workspace) & slack;
+    Convolution<Method> convolution(task, workspace + shift);
+    if (workspace) convolution.run(operands);
+    return convolution.workspace() + slack;
+}
+
+}  // namespace
+
+// Returns the bytes of workspace that the task needs. Given a workspace, it runs the task too.
+extern "C" __attribute__((visibility("default"))) Index convtune_convolve(
+    const Task* task, const Real* first, const Real* second, Real* result, const Real* bias,
+    const Real* z, double alpha, double beta, char* workspace) {
+    Operands operands{first, second, {result, bias, z, Real(alpha), Real(beta), task->relu != 0}};
+    switch (task->method) {
+        case DEPTHWISE: return measure_and_run<Direct<true>>(*task, operands, workspace);
+        case WINOGRAD2: return measure_and_run<Winograd<2>>(*task, operands, workspace);
+        case WINOGRAD4: return measure_and_run<Winograd<4>>(*task, operands, workspace);
+        default: return measure_and_run<Direct<false>>(*task, operands, workspace);
+    }
+}

@@ -1,0 +1,77 @@
+// Parts of w or dw, in either memory order, to and from panels.
+#pragma once
+
+#include "task.h"
+#include "transfer.h"
+
+// A plane for each tap or Winograd point. A plane has a row for each source channel, and a row
+// has `width` target channels.
+struct Panel {
+    Real* data;
+    Index plane, width;
+};
+
+// Some source channels by some target channels, from `offset` in the caller's array.
+struct FilterPart {
+    Index offset, sources, targets;
+};
+
+class Filter {
+  public:
+    explicit Filter(const Task& task) : taps(task.taps()) {
+        bool last = task.channels_last && task.channels > 1;
+        Index filter_step = task.channels * taps, channel_step = last ? 1 : taps;
+        bool swapped = task.transposed() && task.method != DEPTHWISE;
+        tap_step = last ? task.channels : 1;
+        source_step = swapped ? filter_step : channel_step;
+        target_step = swapped ? channel_step : filter_step;
+    }
+
+    Index source_step, target_step;
+
+    void read(const Real* data, FilterPart part, Panel panel) const {
+        // Backward-data takes a short run from each filter, and would wait for each in turn.
+        if (target_step > 1 && target_step < source_step)
+            for (Index source = 0; source < part.sources; source++)
+                for (Index at = 0; at < part.targets * target_step; at += LINE)
+                    prefetch(data + part.offset + source * source_step + at);
+        auto row = [&](Index offset, Real* to) { read_channels(data + offset, part.targets, to); };
+        visit(part, panel, row, [&](Strip strip, Cursor to) { read_strip(data, strip, to); });
+    }
+
+    void write(const Output& output, FilterPart part, Panel panel) const {
+        auto row = [&](Index at, Real* from) { write_channels(output, at, 0, part.targets, from); };
+        auto run = [&](Strip strip, Cursor from) { write_strip(output, strip, from, Vector{}); };
+        visit(part, panel, row, run);
+    }
+
+  private:
+    Index taps, tap_step;
+
+    template <class Row, class Run>
+    INLINE void visit(FilterPart part, Panel panel, Row row, Run run) const {
+        if (target_step == 1) {
+            for (Index source = 0; source < part.sources; source++)
+                for (Index tap = 0; tap < taps; tap++)
+                    row(part.offset + source * source_step + tap * tap_step,
+                        panel.data + tap * panel.plane + source * panel.width);
+            return;
+        }
+        for (Index at = 0; at < part.targets; at += LANES) {
+            auto strip = [&](Index offset, Index count) {
+                Index lanes = min(LANES, part.targets - at);
+                return Strip{part.offset + at * target_step + offset, count, lanes, target_step};
+            };
+            if (source_step == 1) {
+                for (Index tap = 0; tap < taps; tap++)
+                    run(strip(tap * tap_step, part.sources),
+                        Cursor{panel.data + at + tap * panel.plane, part.sources, panel.width, 0});
+                continue;
+            }
+            Index together = source_step == taps ? part.sources : 1;
+            for (Index source = 0; source < part.sources; source += together)
+                run(strip(source * source_step, together * taps),
+                    Cursor{panel.data + at + source * panel.width, taps, panel.plane, panel.width});
+        }
+    }
+};

@@ -1,0 +1,96 @@
+// A convolution as Python describes it, and its division into tiles.
+//
+// Positions have four axes: sample, depth, height and width. The samples have a kernel of 1.
+// The source is the operand that the filter slides over: dy in backward-data, and otherwise x.
+// The target is the other of the two.
+#pragma once
+
+#include "vector.h"
+
+constexpr int AXES = 4;
+enum Pass : Index { FORWARD, BACKWARD_DATA, BACKWARD_FILTER };
+enum Method : Index { DIRECT, DEPTHWISE, WINOGRAD2, WINOGRAD4 };
+
+struct Box {
+    Index start[AXES], size[AXES];
+
+    Index positions() const { return size[0] * size[1] * size[2] * size[3]; }
+    Index position(Index n, Index d, Index h, Index w) const {
+        return ((n * size[1] + d) * size[2] + h) * size[3] + w;
+    }
+};
+
+// library.py has the same fields.
+struct Task {
+    Method method;
+    Pass pass;
+    Index groups, channels, filters;  // of x and of y, in one group
+    Index input[AXES], output[AXES], kernel[AXES], stride[AXES], dilation[AXES], before[AXES];
+    Index channels_last, flip, relu;
+    Index tile[AXES];  // of the target
+    Index position_parts, channel_parts;
+    Index whole_filter;  // is packed, or summed, in the workspace; else one panel at a time
+
+    bool transposed() const { return pass == BACKWARD_DATA; }
+    Index threads() const { return position_parts * channel_parts; }
+    Index taps() const { return kernel[1] * kernel[2] * kernel[3]; }
+    Index span(int axis) const { return (kernel[axis] - 1) * dilation[axis] + 1; }
+    Index source_channels() const { return transposed() ? filters : channels; }
+    Index target_channels() const { return transposed() ? channels : filters; }
+    const Index* source_shape() const { return transposed() ? output : input; }
+    const Index* target_shape() const { return transposed() ? input : output; }
+
+    Index tiles() const {
+        Index count = 1;
+        for (int axis = 0; axis < AXES; axis++) count *= ceil_div(target_shape()[axis], tile[axis]);
+        return count;
+    }
+
+    Box tile_at(Index number) const {
+        Box box;
+        for (int axis = AXES - 1; axis >= 0; axis--) {
+            Index whole = target_shape()[axis], count = ceil_div(whole, tile[axis]);
+            box.start[axis] = number % count * tile[axis];
+            box.size[axis] = min(tile[axis], whole - box.start[axis]);
+            number /= count;
+        }
+        return box;
+    }
+
+    // What a box of the target reads, padding included. Its size follows from the box's alone.
+    Box source_of(const Box& box) const {
+        Box source;
+        for (int axis = 0; axis < AXES; axis++) {
+            Index start = box.start[axis], size = box.size[axis], step = stride[axis];
+            if (transposed()) {
+                source.start[axis] = -floor_div(span(axis) - 1 - start - before[axis], step);
+                source.size[axis] = ceil_div(size + span(axis) - 1, step);
+            } else {
+                source.start[axis] = start * step - before[axis];
+                source.size[axis] = (size - 1) * step + span(axis);
+            }
+        }
+        return source;
+    }
+};
+
+// Hands out consecutive buffers. Without memory, it only measures them.
+struct Arena {
+    char* memory;
+    Index used = 0;
+
+    template <class Item = Real>
+    Item* take(Index count) {
+        Item* place = memory ? reinterpret_cast<Item*>(memory + used) : nullptr;
+        used += round_up(count * sizeof(Item), 64);
+        return place;
+    }
+};
+
+// Calls visit(n, d, h) for each row of a box.
+template <class Visit>
+INLINE void each_row(const Index (&size)[AXES], Visit visit) {
+    for (Index n = 0; n < size[0]; n++)
+        for (Index d = 0; d < size[1]; d++)
+            for (Index h = 0; h < size[2]; h++) visit(n, d, h);
+}

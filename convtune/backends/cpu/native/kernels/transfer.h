@@ -1,0 +1,105 @@
+// Moving runs of values between the caller's arrays and buffers whose vectors hold channels.
+#pragma once
+
+#include "vector.h"
+
+// A strip has more streams than the CPU's own prefetcher follows.
+constexpr Index AHEAD = 4 * LINE;
+INLINE void prefetch(const Real* place) { __builtin_prefetch(place, 0, 2); }
+
+// Walks over rows of `length` vectors in a buffer.
+class Cursor {
+  public:
+    Cursor(Real* at, Index length, Index step, Index row_step)
+        : at(at), length(length), left(length), step(step), jump(row_step - length * step) {}
+
+    Real* at;
+
+    INLINE Real* next() {
+        Real* place = at;
+        Index ends = -(--left == 0);  // a mask, since a branch would be taken at random
+        at += step + (jump & ends), left += length & ends;
+        return place;
+    }
+
+    // Calls visit(i, place) for the next `count` vectors, which are at most LANES.
+    template <class Visit>
+    INLINE void each(Index count, Visit visit) {
+        if (count == LANES && left > LANES) {
+            UNROLL for (Index i = 0; i < LANES; i++, at += step) visit(i, at);
+            left -= LANES;
+        } else {
+            UNROLL for (Index i = 0; i < LANES; i++)
+                if (i < count) visit(i, next());
+        }
+    }
+
+  private:
+    Index length, left, step, jump;
+};
+
+// `count` consecutive values of each of `lanes` channels, which lie `lane_step` apart.
+struct Strip {
+    Index offset, count, lanes, lane_step;
+};
+
+// The result, with the epilogue through which each value passes on its way there.
+struct Output {
+    Real* data;
+    const Real *bias, *z;
+    Real alpha, beta;
+    bool relu;
+
+    INLINE Vector bias_at(Index channel, Index lanes) const {
+        return bias ? load(bias + channel, lanes) : Vector{};
+    }
+
+    // `value` has alpha and the bias already, since those go by channel.
+    INLINE void put(Index offset, Vector value, Index count) const {
+        if (z) value += beta * load(z + offset, count);
+        if (relu) value = value < 0 ? Vector{} : value;  // a NaN stays
+        store(data + offset, value, count);
+    }
+};
+
+inline void read_strip(const Real* data, Strip strip, Cursor to) {
+    for (Index at = 0; at < strip.count; at += LANES) {
+        Index count = min(LANES, strip.count - at);
+        const Real* from = data + strip.offset + at;
+        Vector block[LANES];
+        UNROLL for (Index lane = 0; lane < LANES; lane++, from += strip.lane_step) {
+            block[lane] = lane < strip.lanes ? load(from, count) : Vector{};
+            prefetch(from + AHEAD);
+        }
+        transpose(block);
+        to.each(count, [&](Index i, Real* place) { store(place, block[i]); });
+    }
+}
+
+inline void write_strip(Output output, Strip strip, Cursor from, Vector bias) {
+    for (Index at = 0; at < strip.count; at += LANES) {
+        Index count = min(LANES, strip.count - at), offset = strip.offset + at;
+        Vector block[LANES] = {};
+        from.each(count, [&](Index i, Real* place) { block[i] = output.alpha * load(place) + bias; });
+        transpose(block);
+        UNROLL for (Index lane = 0; lane < LANES; lane++, offset += strip.lane_step) {
+            if (lane < strip.lanes) output.put(offset, block[lane], count);
+            prefetch(output.data + offset + AHEAD);
+        }
+    }
+}
+
+// These two move channels that are adjacent in the caller's array too.
+INLINE void read_channels(const Real* from, Index count, Real* to) {
+    Index at = 0;
+    for (; at + LANES <= count; at += LANES) store(to + at, load(from + at, LANES));
+    if (at < count) store(to + at, load(from + at, count - at));
+}
+
+INLINE void write_channels(const Output& output, Index offset, Index first, Index count, Real* from) {
+    for (Index at = 0; at < count; at += LANES) {
+        Index lanes = min(LANES, count - at);
+        Vector value = output.alpha * load(from + at) + output.bias_at(first + at, lanes);
+        output.put(offset + at, value, lanes);
+    }
+}

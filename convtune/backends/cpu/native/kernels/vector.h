@@ -1,0 +1,84 @@
+// The CPU's vectors. The build defines REAL as float or double, and picks AVX2 or AVX-512.
+#pragma once
+
+#include <immintrin.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <utility>
+
+#define UNROLL _Pragma("GCC unroll 16")
+#define INLINE inline __attribute__((always_inline))
+
+using Real = REAL;
+using Index = std::int64_t;
+using std::max;
+using std::min;
+
+#ifdef __AVX512F__
+constexpr Index VECTOR_BYTES = 64, REGISTERS = 32;
+#else
+constexpr Index VECTOR_BYTES = 32, REGISTERS = 16;
+#endif
+constexpr Index LANES = VECTOR_BYTES / sizeof(Real), LINE = 64 / sizeof(Real);
+
+// The callers' arrays have no alignment.
+typedef Real Vector __attribute__((vector_size(VECTOR_BYTES), aligned(1), may_alias));
+
+INLINE Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+INLINE Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+INLINE Index floor_div(Index a, Index b) { return a / b - (a % b < 0); }
+
+INLINE Vector load(const Real* from) { return *reinterpret_cast<const Vector*>(from); }
+INLINE void store(Real* to, Vector value) { *reinterpret_cast<Vector*>(to) = value; }
+
+// These two touch only the first `count` elements. The other lanes load as zeros.
+#ifdef __AVX512F__
+INLINE __mmask16 first_lanes(Index count) { return (1u << count * (sizeof(Real) / 4)) - 1; }
+
+INLINE Vector load(const Real* from, Index count) {
+    return (Vector)_mm512_maskz_loadu_ps(first_lanes(count), from);
+}
+
+INLINE void store(Real* to, Vector value, Index count) {
+    _mm512_mask_storeu_ps(to, first_lanes(count), (__m512)value);
+}
+#else
+INLINE __m256i first_lanes(Index count) {
+    __m256i words = _mm256_set1_epi32(count * (sizeof(Real) / 4));
+    return _mm256_cmpgt_epi32(words, _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+}
+
+INLINE Vector load(const Real* from, Index count) {
+    if (count == LANES) return load(from);
+    return (Vector)_mm256_maskload_ps(reinterpret_cast<const float*>(from), first_lanes(count));
+}
+
+INLINE void store(Real* to, Vector value, Index count) {
+    if (count == LANES) return store(to, value);
+    _mm256_maskstore_ps(reinterpret_cast<float*>(to), first_lanes(count), (__m256)value);
+}
+#endif
+
+// Takes the even (Half 0) or the odd runs of Size lanes, from a and b in turn.
+template <Index Size, Index Half, Index... Lane>
+INLINE Vector interleave(Vector a, Vector b, std::integer_sequence<Index, Lane...>) {
+#ifdef __clang__
+    return __builtin_shufflevector(a, b, (Lane + Half * Size + (Lane & Size ? LANES - Size : 0))...);
+#else
+    using Order = decltype(a < b);
+    return __builtin_shuffle(a, b, Order{(Lane + Half * Size + (Lane & Size ? LANES - Size : 0))...});
+#endif
+}
+
+template <Index Size = 1>
+INLINE void transpose(Vector (&rows)[LANES]) {
+    constexpr auto lanes = std::make_integer_sequence<Index, LANES>();
+    UNROLL for (Index row = 0; row < LANES; row++) {
+        if (row & Size) continue;
+        Vector a = rows[row], b = rows[row + Size];
+        rows[row] = interleave<Size, 0>(a, b, lanes);
+        rows[row + Size] = interleave<Size, 1>(a, b, lanes);
+    }
+    if constexpr (2 * Size < LANES) transpose<2 * Size>(rows);
+}

@@ -1,0 +1,51 @@
+"""Finding the compiled kernels, and their one C function."""
+
+import ctypes
+import functools
+import sys
+from contextlib import suppress
+from ctypes import c_double, c_int64, c_void_p
+from pathlib import Path
+
+from convtune.backends.cpu.machine import cpu_flags
+from convtune.backends.cpu.native.build import C_TYPES, FOLDER, INSTRUCTIONS, file_name, supported
+
+METHODS = ("direct", "depthwise", "winograd2", "winograd4")
+_AXES = c_int64 * 4
+
+
+class CTask(ctypes.Structure):
+    """``Task`` of kernels/task.h."""
+
+    _fields_ = (
+        *((name, c_int64) for name in ("method", "pass_", "groups", "channels", "filters")),
+        *((name, _AXES) for name in ("input", "output", "kernel", "stride", "dilation", "before")),
+        *((name, c_int64) for name in ("channels_last", "flip", "relu")),
+        ("tile", _AXES),
+        *((name, c_int64) for name in ("position_parts", "channel_parts", "whole_filter")),
+    )
+
+
+@functools.cache
+def instructions() -> str | None:
+    """Return the best build that this CPU can run and that loads, if there is one."""
+    usable = (name for name, flags in INSTRUCTIONS.items() if cpu_flags() >= set(flags))
+    return next((name for name in usable if supported() and load_variant(name, "float32")), None)
+
+
+def load(dtype: str) -> ctypes.CDLL | None:
+    best = instructions()
+    return load_variant(best, dtype) if best and dtype in C_TYPES else None
+
+
+@functools.cache
+def load_variant(instructions: str, dtype: str) -> ctypes.CDLL | None:
+    # Run from its root, a checkout hides the installed package, which is the one with the build.
+    installed = (Path(entry, *__name__.split(".")[:-1]) for entry in sys.path)
+    for folder in (FOLDER, *installed):
+        with suppress(OSError):
+            library = ctypes.CDLL(str(folder.absolute() / file_name(instructions, dtype)))
+            library.convtune_convolve.argtypes = [*[c_void_p] * 6, c_double, c_double, c_void_p]
+            library.convtune_convolve.restype = c_int64
+            return library
+    return None

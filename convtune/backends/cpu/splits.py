@@ -1,0 +1,35 @@
+"""The ways to divide a task among threads."""
+
+from math import prod
+
+from convtune.backends.cpu.task import Task
+from convtune.problem import BACKWARD_FILTER
+
+# Moving an element costs about as much as this many multiplications.
+_COST_OF_A_MOVE = 16
+
+
+def splits(task: Task, threads: int, wake_cost: int) -> list[tuple[int, int]]:
+    """Return how many parts to make of the positions and of the channels, the likeliest first.
+
+    Giving a thread its work costs about as much as ``wake_cost`` multiplications.
+    """
+    positions = prod(task.output)
+    moved = positions * task.groups * (task.channels * task.taps + task.filters) + task.filter_size
+    work = positions * task.filter_size + _COST_OF_A_MOVE * moved
+    useful = max(1, min(threads, work // wake_cost))
+    most = task.groups if task.groups > 1 else max(1, task.written_channels // 16)
+    channel_parts = max(n for n in range(1, min(useful, most) + 1) if useful % n == 0)
+    by_positions, by_channels = (useful, 1), (useful // channel_parts, channel_parts)
+    # Threads that divide the positions each read the whole filter; the others, the whole input.
+    if task.groups > 1:
+        found = [by_positions, by_channels] if task.channels_last else [by_channels, by_positions]
+    elif positions < 2 * task.written_channels:
+        found = [by_channels, by_positions]
+    elif positions < 32 * task.written_channels or task.pass_ == BACKWARD_FILTER:
+        found = [by_positions, by_channels]
+    else:
+        found = [by_positions]
+    if work < 8 * wake_cost:
+        found.append((1, 1))
+    return list(dict.fromkeys(found))

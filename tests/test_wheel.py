@@ -1,0 +1,52 @@
+"""The wheel, as a user's installer builds it."""
+
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from tests.support import ROOT, python
+from tests.test_native import RUNNABLE, needs_kernels
+
+pytest.importorskip("hatchling")
+
+# Only the folders that are named can supply the kernels.
+USE = """
+    from pathlib import Path
+    from convtune import workloads
+    sys.path[:] = [*sys.argv[1:], *(p for p in sys.path if not Path(p, "convtune/cli").exists())]
+    x = np.ones((1, 4, 8, 8), "float32")
+    y = ct.conv_forward(x, x[:, :, :3, :3])
+    kernels = ct.backends.host().environment["kernels"]
+    print(ct.__file__, len(workloads.load("resnet50")), int(y.max()), kernels)
+"""
+
+
+def unpacked_wheel(folder, **variables):
+    command = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder]
+    subprocess.run(command, cwd=ROOT, env=os.environ | variables, check=True)
+    (wheel,) = folder.glob("*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(folder / "site")
+    return wheel.name
+
+
+@needs_kernels
+def test_it_has_the_kernels_which_also_serve_a_checkout_that_hides_it(tmp_path):
+    name = unpacked_wheel(tmp_path)
+    assert name.endswith("-py3-none-linux_x86_64.whl")
+    site, checkout = tmp_path / "site", tmp_path / "checkout"
+    shutil.copytree(site, checkout, ignore=shutil.ignore_patterns("*.so"))
+    for folder, others in ((site, []), (checkout, [site])):
+        found = python(USE, *others, cwd=folder).split()
+        assert found == [str(folder / "convtune/__init__.py"), "138", "36", RUNNABLE[0]]
+
+
+def test_without_a_compiler_it_is_pure_python_and_works(tmp_path):
+    name = unpacked_wheel(tmp_path, CXX=str(tmp_path / "no compiler"))
+    assert name.endswith("-py3-none-any.whl")
+    found = python(USE, cwd=tmp_path / "site").split()
+    assert found == [str(tmp_path / "site/convtune/__init__.py"), "138", "36", "none"]
