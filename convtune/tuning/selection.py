@@ -45,6 +45,8 @@ class Selection:
 
     def instead_of(self, candidate: Candidate, error: UnsupportedError) -> Candidate:
         """Return what to run from now on, since a candidate that built has refused to launch."""
+        if self.repeatable:
+            raise DeviceError(f"{error}; deterministic=True allows no other algorithm") from error
         self.refused.add(candidate.name)
         other = self._next(UNLIMITED)
         if other is None:
@@ -174,6 +176,5 @@ class Empty(Candidate):
     def run(self, operands: Operands, workspace: Array | None) -> None:
         result = operands.result
         if result.size:
-            zeros = self._backend.temporary(result.shape, result.dtype)
-            self._backend.fill_bytes(zeros, 0)
+            zeros = self._backend.zeros(result.shape, result.dtype)
             self._backend.epilogue(self._problem, operands._replace(first=zeros, alpha=1.0))

@@ -238,6 +238,8 @@ def test_cudnn_stands_in_where_cublas_would_start_during_a_capture(gpu, emulate,
     x, w = (fresh.in_order(array, "NHWC") for array in POINTWISE.data()[:2])
     assert ct.plan_forward(x, w).algorithm == "gemm"
     with fresh.runtime.capture() as graph:
+        with ct.settings(deterministic=True), pytest.raises(ct.DeviceError, match="no other"):
+            ct.conv_forward(x, w)
         y = ct.conv_forward(x, w)
     for step in graph:
         step()
