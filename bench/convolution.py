@@ -1,7 +1,8 @@
 """Time convtune beside PyTorch on a workload's problems: ``python -m bench.convolution``.
 
 Both sides get the same values, dtype, memory order, precision and threads, and both allocate
-their result. Every result is checked against PyTorch's own in float64.
+their result. Every result is checked against PyTorch's own in float64. Beside convtune's choice
+runs "fastest", that of the same search at ``tolerance=0``.
 """
 
 import argparse
@@ -25,6 +26,7 @@ from convtune.tuning.trial import error_bound
 from convtune.units import format_size, format_time
 
 _RESNET = Path(__file__).parent.parent / "configs" / "resnet50.toml"
+OURS = ("convtune", "fastest")
 _ACTIVATIONS = {"sigmoid": torch.sigmoid, "tanh": torch.tanh, "relu": torch.relu_}
 
 
@@ -127,7 +129,10 @@ class CudnnPeer:
 
     def _within(self, function: Callable[..., Any], *arguments: Any) -> Any:
         torch.backends.cudnn.benchmark = self.benchmark
-        return self.thread.submit(function, *arguments).result()
+        try:
+            return self.thread.submit(function, *arguments).result()
+        finally:
+            torch.backends.cudnn.benchmark = False  # or the float64 reference would be tuned too
 
     def rival(self, call: Callable[[], torch.Tensor], wait: Callable[[], None]) -> Rival:
         self._within(call)
@@ -149,27 +154,45 @@ def errors_of(
     }
 
 
+def _at_no_tolerance(function: Callable[..., Any], *arguments: Any) -> Any:
+    with ct.settings(tolerance=0):
+        return function(*arguments)
+
+
 def compare(
     problem: Problem, device: str, peers: dict[str, CudnnPeer], rounds: int
 ) -> dict[str, Any]:
     t = tensors(problem, device)
     call = partial(pytorch_call, problem, t)
     wait = partial(torch.cuda.synchronize, device) if peers else lambda: None
-    ours, algorithm = convtune_rival(problem, t, wait)
-    rivals = {"convtune": ours} | {name: peer.rival(call, wait) for name, peer in peers.items()}
+    chosen, algorithm = convtune_rival(problem, t, wait)
+    fastest, fastest_algorithm = _at_no_tolerance(convtune_rival, problem, t, wait)
+    rivals = {
+        "convtune": chosen,
+        "fastest": fastest._replace(timer=partial(_at_no_tolerance, fastest.timer)),
+    }
+    rivals |= {name: peer.rival(call, wait) for name, peer in peers.items()}
     if not peers:
         rivals["pytorch"] = Rival(call(), timer(call), None)
     wait()
     errors = errors_of(problem, t, rivals)
+    # Timing one algorithm twice would only show noise as a cost of the tolerance.
+    distinct = [name for name in rivals if name != "fastest" or algorithm != fastest_algorithm]
+    seconds = interleaved({name: rivals[name].timer for name in distinct}, rounds, not peers)
     return {
         "pass": problem.pass_,
         "problem": problem.key,
         "algorithm": algorithm,
-        "seconds": interleaved({name: r.timer for name, r in rivals.items()}, rounds, not peers),
+        "fastest_algorithm": fastest_algorithm,
+        "seconds": {name: seconds.get(name, seconds["convtune"]) for name in rivals},
         "workspace": {name: r.workspace for name, r in rivals.items() if r.workspace is not None},
         "errors": errors,
         "wrong": [name for name, error in errors.items() if not error <= error_bound(problem)],
     }
+
+
+def any_wrong(rows: list[dict[str, Any]]) -> bool:
+    return any(name in OURS for row in rows for name in row["wrong"])
 
 
 def print_row(name: str, problem: Problem, row: dict[str, Any]) -> None:
@@ -183,12 +206,13 @@ def print_row(name: str, problem: Problem, row: dict[str, Any]) -> None:
 
 
 def print_summary(rows: list[dict[str, Any]]) -> None:
-    for peer in [name for name in rows[0]["seconds"] if name != "convtune"]:
-        print(f"\nTimes as fast as {peer}:")
+    peers = [name for name in rows[0]["seconds"] if name not in OURS]
+    for peer, ours in itertools.product(peers, OURS):
+        print(f"\n{ours}, times as fast as {peer}:")
         for pass_ in (*PASSES, "all"):
             if group := [row for row in rows if pass_ in (row["pass"], "all")]:
-                ratios = [row["seconds"][peer] / row["seconds"]["convtune"] for row in group]
-                mean = geometric_mean_ratio(group, peer)
+                ratios = [row["seconds"][peer] / row["seconds"][ours] for row in group]
+                mean = geometric_mean_ratio(group, peer, ours)
                 spread = f"from {min(ratios):.2f} to {max(ratios):.2f}"
                 print(f"  {pass_:15} geometric mean {mean:.2f}, {spread}, {len(group)} problems")
     for name in rows[0]["workspace"]:
@@ -252,7 +276,7 @@ def main() -> int:
         print_row(job.name, problem, results.rows[-1])
     if results.rows:
         print_summary(results.rows)
-    return int(any("convtune" in row["wrong"] for row in results.rows))
+    return int(any_wrong(results.rows))
 
 
 if __name__ == "__main__":

@@ -36,11 +36,11 @@ def benchmark(name: str, folder: Path, seconds: int, *arguments: str) -> Step:
 def steps(folder: Path, workloads: list[Path]) -> list[Step]:
     resnet = ("--batch", "32", "--layout", "NHWC")
     return [
-        Step("device", ("convtune", "doctor", "--device-json", "cuda:0"), 10, "device.json"),
-        Step("doctor", ("convtune", "doctor"), 25),
-        Step("tests", (*_PYTEST, "--ignore", _EVERY_CANDIDATE), 110),
+        Step("device", ("convtune", "doctor", "--device-json", "cuda:0"), 30, "device.json"),
+        Step("doctor", ("convtune", "doctor"), 20),
+        Step("tests", (*_PYTEST, "--ignore", _EVERY_CANDIDATE), 105),
         benchmark("targets", folder, 110, *map(str, workloads)),
-        Step("tests of every candidate", (*_PYTEST, _EVERY_CANDIDATE), 70),
+        Step("tests of every candidate", (*_PYTEST, _EVERY_CANDIDATE), 60),
         benchmark("models", folder, 65, *resnet, "--autocast"),
         benchmark("linalg", folder, 45),
         benchmark("convolution", folder, 35, *resnet, "--dtype", "bfloat16"),

@@ -39,8 +39,9 @@ def interleaved(timers: Mapping[str, Timer], rounds: int, on_cpu: bool) -> dict[
         for name in names[round_ % len(names) :] + names[: round_ % len(names)]:
             if on_cpu:
                 time.sleep(_SETTLE_SECONDS)
-            warm_up = timers[name](1)
-            repeats = max(1, min(200, round(_SAMPLE_SECONDS / warm_up)))
+            # The warm-up also wakes the threads, so it may be much the slowest call.
+            shortest = min(timers[name](1), *samples[name], float("inf"))
+            repeats = max(1, min(200, round(_SAMPLE_SECONDS / shortest)))
             samples[name].append(timers[name](repeats) / repeats)
     return {name: median(times) for name, times in samples.items()}
 
@@ -49,9 +50,9 @@ def pick_device(device: str) -> str:
     return device if device != "auto" else [*backends.devices()[1:], "cpu"][0]
 
 
-def geometric_mean_ratio(rows: Iterable[Mapping[str, Any]], peer: str) -> float:
-    """Return how many times as fast as ``peer`` convtune is."""
-    return geometric_mean(row["seconds"][peer] / row["seconds"]["convtune"] for row in rows)
+def geometric_mean_ratio(rows: Iterable[Mapping[str, Any]], slower: str, faster: str) -> float:
+    """Return how many times as fast one rival is as another."""
+    return geometric_mean(row["seconds"][slower] / row["seconds"][faster] for row in rows)
 
 
 class Results:

@@ -129,11 +129,13 @@ def first_results(name: str, layout: str, options: argparse.Namespace) -> dict[s
         sides["pytorch, benchmark off"] = "pytorch, benchmark off"
     command = [sys.executable, "-m", "bench.models", "--models", name, "--layout", layout]
     command += ["--device", options.device, "--batch", str(options.batch)]
-    command += ["--cache-dir", options.cache_dir] + ["--autocast"] * options.autocast
-    seconds = {
-        label: json.loads(subprocess.check_output([*command, "--first-result", side]))
-        for label, side in sides.items()
-    }
+    command += ["--autocast"] * options.autocast
+    with tempfile.TemporaryDirectory() as cold:
+        command += ["--cache-dir", cold, "--first-result"]
+        seconds = {
+            label: json.loads(subprocess.check_output([*command, side]))
+            for label, side in sides.items()
+        }
     return {"task": "first result", "seconds": seconds}
 
 
@@ -159,11 +161,11 @@ def steady(
 
 def measurements(options: argparse.Namespace) -> Iterator[tuple[str, str, Callable[..., Any]]]:
     tasks = {
-        "first": first_results,  # before the others, which would fill its cache
         "inference": partial(steady, inference),
         "training": partial(steady, training),
+        "first": first_results,  # last, as its processes take longest
     }
-    for name, layout, task in itertools.product(options.models, options.layout, tasks):
+    for task, name, layout in itertools.product(tasks, options.models, options.layout):
         if task in options.tasks:
             yield name, layout, tasks[task]
 
@@ -204,9 +206,7 @@ def main() -> int:
     parser.add_argument(
         "--seconds", type=float, default=float("inf"), help="begin nothing after this"
     )
-    parser.add_argument(
-        "--cache-dir", help="a new one by default; 'cold' means what this one lacks"
-    )
+    parser.add_argument("--cache-dir", default="off", help="for inference and training")
     parser.add_argument("--output", type=Path, help="a JSON file for every figure")
     parser.add_argument("--first-result", help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -214,9 +214,7 @@ def main() -> int:
     if options.first_result:
         print(first_result(options.first_result, options))
         return 0
-    with tempfile.TemporaryDirectory() as folder:
-        options.cache_dir = options.cache_dir or folder
-        return run_all(options)
+    return run_all(options)
 
 
 if __name__ == "__main__":

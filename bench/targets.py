@@ -8,36 +8,17 @@ import argparse
 import random
 import sys
 import time
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
-from statistics import geometric_mean
 from typing import Any
 
-import torch
-
-import convtune as ct
-from bench.convolution import (
-    CudnnPeer,
-    Rival,
-    common_parser,
-    convtune_rival,
-    errors_of,
-    prepare,
-    print_row,
-    pytorch_call,
-    pytorch_takes,
-    tensors,
-)
-from bench.harness import Results, interleaved, pick_device, timer
+from bench.convolution import any_wrong, common_parser, compare, prepare, print_row, pytorch_takes
+from bench.harness import Results, geometric_mean_ratio, pick_device
 from convtune import workloads
 from convtune.problem import FORWARD, PASSES, Epilogue, Problem
-from convtune.tuning.trial import error_bound
 from convtune.units import format_size
 
 _CONFIGS = sorted((Path(__file__).parent.parent / "configs").glob("*.toml"))
 _FORMATS = (("bfloat16", "NHWC"), ("float32", "NCHW"))
-_TOLERANCES = {"default": 0.1, "fastest": 0.0}
 _BIAS_RELU = Epilogue(bias=True, activation="relu")
 _SMALL_SAVING = 2**20
 
@@ -61,43 +42,8 @@ def problems(sources: list[Path], tf32: bool) -> list[tuple[str, Problem]]:
     return listed
 
 
-def _with_tolerance(tolerance: float, function: Callable[..., Any], *arguments: Any) -> Any:
-    with ct.settings(tolerance=tolerance):
-        return function(*arguments)
-
-
-def compare(problem: Problem, device: str, peer: CudnnPeer | None, rounds: int) -> Row:
-    """Time the default choice, the fastest choice of the same search, and PyTorch."""
-    t = tensors(problem, device)
-    call = partial(pytorch_call, problem, t)
-    wait = partial(torch.cuda.synchronize, device) if peer else lambda: None
-    rivals, algorithms = {}, {}
-    for name, tolerance in _TOLERANCES.items():
-        rival, algorithms[name] = _with_tolerance(tolerance, convtune_rival, problem, t, wait)
-        rivals[name] = rival._replace(timer=partial(_with_tolerance, tolerance, rival.timer))
-    rivals["pytorch"] = peer.rival(call, wait) if peer else Rival(call(), timer(call), None)
-    wait()
-    errors = errors_of(problem, t, rivals)
-    return {
-        "pass": problem.pass_,
-        "problem": problem.key,
-        "dtype": problem.dtype,
-        "fused": problem.epilogue == _BIAS_RELU,
-        "algorithm": algorithms["default"],
-        "fastest_algorithm": algorithms["fastest"],
-        "seconds": interleaved({name: r.timer for name, r in rivals.items()}, rounds, not peer),
-        "workspace": {name: r.workspace for name, r in rivals.items() if r.workspace is not None},
-        "errors": errors,
-        "wrong": [name for name, error in errors.items() if not error <= error_bound(problem)],
-    }
-
-
-def _ratio(rows: list[Row], slower: str, faster: str) -> float:
-    return geometric_mean(row["seconds"][slower] / row["seconds"][faster] for row in rows)
-
-
 def _speed(title: str, rows: list[Row], side: str, target: float) -> str:
-    ratio = _ratio(rows, "pytorch", side)
+    ratio = geometric_mean_ratio(rows, "pytorch", side)
     verdict = "met" if ratio >= target else "MISSED"
     return f"{title}: {ratio:.2f} times as fast over {len(rows)} (target {target}: {verdict})"
 
@@ -108,9 +54,9 @@ def _workspace(rows: list[Row], side: str) -> int:
 
 def _cost_of_the_rule(rows: list[Row]) -> list[str]:
     traded = [row for row in rows if row["algorithm"] != row["fastest_algorithm"]]
-    savings = [row["workspace"]["fastest"] - row["workspace"]["default"] for row in traded]
+    savings = [row["workspace"]["fastest"] - row["workspace"]["convtune"] for row in traded]
     small = sum(saving < _SMALL_SAVING for saving in savings)
-    cost = _ratio(rows, "default", "fastest") - 1
+    cost = geometric_mean_ratio(rows, "convtune", "fastest") - 1
     return [
         f"the 10% rule: {cost:+.1%} in time, for {format_size(sum(savings))} less in all",
         f"it gives up time in {len(traded)} of {len(rows)}, and in {small} for under 1 MiB",
@@ -123,16 +69,16 @@ def summary(rows: list[Row]) -> list[str]:
     if bare:
         lines += [
             _speed("tolerance=0", bare, "fastest", 1.1),
-            _speed("default", bare, "default", 1.0),
+            _speed("default", bare, "convtune", 1.0),
         ]
         if "pytorch" in bare[0]["workspace"]:
-            ours, theirs = _workspace(bare, "default"), _workspace(bare, "pytorch")
+            ours, theirs = _workspace(bare, "convtune"), _workspace(bare, "pytorch")
             verdict = "met" if 2 * ours <= theirs else "MISSED"
             sizes = f"{format_size(ours)} against {format_size(theirs)}"
             lines.append(f"workspace by default: {sizes} in all (target half: {verdict})")
         lines += _cost_of_the_rule(bare)
     if fused:
-        lines.append(_speed("conv + bias + ReLU", fused, "default", 1.3))
+        lines.append(_speed("conv + bias + ReLU", fused, "convtune", 1.3))
     return lines
 
 
@@ -140,27 +86,29 @@ def parse_arguments() -> argparse.Namespace:
     parser = common_parser(__doc__, rounds=5)
     parser.add_argument("workloads", nargs="*", type=Path, help="more, such as DeepBench's CSV")
     parser.add_argument("--only", action="store_true", help="leave the shipped networks out")
-    parser.set_defaults(tolerance=_TOLERANCES["default"])
+    parser.set_defaults(tolerance=None)
     return parser.parse_args()
 
 
 def main() -> int:
     options = parse_arguments()
     device, deadline = pick_device(options.device), time.monotonic() + options.seconds
-    peer = prepare(options, device).get("benchmark_on")
+    peers = prepare(options, device)
+    peers = {"pytorch": peers["benchmark_on"]} if peers else {}
     results = Results(options.output, device, vars(options))
     sources = options.workloads + ([] if options.only else _CONFIGS)
-    todo, rows = problems(sources, options.allow_tf32 and peer is not None), results.rows
+    todo, rows = problems(sources, options.allow_tf32 and bool(peers)), results.rows
     for name, problem in todo:
         if time.monotonic() >= deadline:
             break
-        results.add({"layer": name} | compare(problem, device, peer, options.rounds))
+        about = {"layer": name, "dtype": problem.dtype, "fused": problem.epilogue == _BIAS_RELU}
+        results.add(about | compare(problem, device, peers, options.rounds))
         print_row(name, problem, rows[-1])
     print(f"\n{len(rows)} of {len(todo)} problems on {results.about['environment']}")
     groups = {f"{d} {layout}": [row for row in rows if row["dtype"] == d] for d, layout in _FORMATS}
     for title, group in (groups | {"both": rows}).items():
         print(f"{title}:", *summary(group), sep="\n  ")
-    return int(any(_TOLERANCES.keys() & row["wrong"] for row in rows))
+    return int(any_wrong(rows))
 
 
 if __name__ == "__main__":

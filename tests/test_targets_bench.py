@@ -21,7 +21,7 @@ def test_the_summary_judges_each_target():
     from bench import targets
 
     def row(seconds, workspace, algorithm, fused=False):
-        sides = ("default", "fastest", "pytorch")
+        sides = ("convtune", "fastest", "pytorch")
         figures = {"seconds": seconds, "workspace": workspace}
         return {"algorithm": algorithm, "fastest_algorithm": "a", "fused": fused} | {
             name: dict(zip(sides, values, strict=True)) for name, values in figures.items()

@@ -17,7 +17,7 @@ def test_it_checks_and_saves_every_result(tmp_path):
     subprocess.run(
         [sys.executable, "-m", "bench.models", *options, "--output", output], cwd=ROOT, check=True
     )
-    first, *steady = json.loads(output.read_text())["rows"]
+    *steady, first = json.loads(output.read_text())["rows"]
     assert list(first["seconds"]) == ["convtune, cold", "convtune, warm", "pytorch"]
     assert [(row["task"], row["wrong"]) for row in steady] == [
         ("inference", False),
