@@ -4,7 +4,6 @@ import ctypes
 import re
 import sys
 from contextlib import suppress
-from importlib import metadata
 from pathlib import Path
 
 _CORE = ("numpy", "scipy", "ml_dtypes", "threadpoolctl")
@@ -15,6 +14,8 @@ _OLDEST_DRIVER = {12: 525, 13: 580}  # for each major version of CUDA that has a
 
 
 def _versions(*names: str) -> dict[str, str]:
+    from importlib import metadata  # it would double the time of importing convtune
+
     found = {}
     for name in names:
         with suppress(metadata.PackageNotFoundError):
@@ -69,6 +70,8 @@ def _cuda_major() -> int:
 
 
 def _requirements(extra: str) -> list[str]:
+    from importlib import metadata
+
     try:
         listed = metadata.requires("convtune") or []
     except metadata.PackageNotFoundError:

@@ -3,6 +3,8 @@
 import copy
 import gc
 import pickle
+import subprocess
+import sys
 import weakref
 
 import numpy as np
@@ -196,7 +198,8 @@ def test_descriptors_take_no_new_attributes():
 
 
 def test_import_brings_no_heavy_package():
-    loaded = python("print(*sys.modules)").split()
-    assert not {"cupy", "cuda", "scipy", "torch", "ml_dtypes", "typer", "rich", "sqlite3"} & set(
-        loaded
-    )
+    code = "import sys, numpy; had = {*sys.modules}; import convtune; print(*{*sys.modules} - had)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    heavy = "cupy cuda scipy torch ml_dtypes typer rich sqlite3 importlib.metadata"
+    assert "convtune.conv" in loaded
+    assert not set(heavy.split()) & set(loaded)
