@@ -111,6 +111,16 @@ def test_the_hopeless_are_dropped_early_and_near_ties_measured_longer():
     assert sorted(order[:4]) == ["a", "b", "behind", "hopeless"]
 
 
+def test_a_hiccup_in_its_first_sample_does_not_cost_the_best_its_place():
+    rivals = [Timed("best", 4e-3, 0), Timed("second", 6e-3, 0), Timed("hopeless", 0.2, 0)]
+    hiccups = {"best": 0.015}
+
+    def timer(candidate, repeats):
+        return candidate.seconds * repeats + hiccups.pop(candidate.name, 0)
+
+    assert ct.choose(measure(rivals, timer, BUDGETS["normal"], 0.1)).algorithm == "best"
+
+
 def test_a_shortlist_has_what_stricter_requests_need():
     listed = [
         Timed(f"e{i}.{j}", 1, 100, f"e{i}", ("nondeterministic",))

@@ -14,6 +14,7 @@ Timer = Callable[[Candidate, int], float | None]
 _SHORTEST_SAMPLE = 2e-4  # seconds; shorter runs are repeated within one sample
 _MOST_REPEATS = 32
 _HOPELESS = 2.0  # times the fastest
+_HICCUP = 0.02  # seconds that a busy machine may add to any one sample
 
 
 class Budget(NamedTuple):
@@ -63,9 +64,13 @@ def _repeats(times: list[float]) -> int:
 
 
 def _hopeful(samples: dict[Candidate, list[float]], thrifty: bool) -> list[Candidate]:
-    """Drop the hopeless, unless timing is cheap: one sample may have been a hiccup."""
-    fastest = min(map(min, samples.values()), default=0.0)
-    return [c for c, times in samples.items() if not thrifty or min(times) <= _HOPELESS * fastest]
+    """Drop the hopeless, unless timing is cheap or their one sample may have been a hiccup."""
+    bar = _HOPELESS * min(map(min, samples.values()), default=0.0)
+    return [
+        candidate
+        for candidate, times in samples.items()
+        if not thrifty or min(times) <= bar + _HICCUP * (len(times) == 1)
+    ]
 
 
 def _undecided(samples: dict[Candidate, list[float]], tolerance: float) -> list[Candidate]:
