@@ -199,7 +199,15 @@ def test_doctor_names_a_onednn_that_does_not_load(machine, monkeypatch, packages
     machine(packages)
     monkeypatch.setattr(selftest, "PROBLEMS", ())
     monkeypatch.setitem(backends.host().environment, "onednn", "none")
-    assert ("libgomp" in CliRunner().invoke(app, ["doctor"]).stdout) == bool(packages)
+    assert ("libgomp1" in CliRunner().invoke(app, ["doctor"]).stdout) == bool(packages)
+
+
+@pytest.mark.parametrize("kernels", ["none", "avx2"])
+def test_doctor_says_how_to_get_the_compiled_kernels(monkeypatch, kernels):
+    monkeypatch.setattr(selftest, "PROBLEMS", ())
+    monkeypatch.setattr("convtune.backends.cpu.native.build.supported", lambda: True)
+    monkeypatch.setitem(backends.host().environment, "kernels", kernels)
+    assert ("g++" in CliRunner().invoke(app, ["doctor"]).stdout) == (kernels == "none")
 
 
 @pytest.fixture

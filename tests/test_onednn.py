@@ -123,6 +123,13 @@ def test_without_onednn_the_rest_works():
     assert python(code).split() == ["none", "144"]
 
 
+def test_it_is_found_under_a_prefix_that_is_not_pythons(tmp_path, monkeypatch):
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib/libdnnl.so.3").touch()
+    monkeypatch.syspath_prepend(tmp_path / "lib/python3.11/dist-packages")
+    assert str(tmp_path / "lib/libdnnl.so.3") in library._places()
+
+
 def test_read_only_operands():
     x, w, _, _ = LAYER.data()
     x.flags.writeable = w.flags.writeable = False

@@ -2,6 +2,7 @@
 
 import os
 import platform
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -25,7 +26,7 @@ def doctor(device_json: DeviceJson = None, as_json: Json = False) -> None:
     """Say what is installed, and test each device."""
     if device_json is not None:
         return print(_device_json(device_json))
-    missing = _onednn()
+    missing = list(_cpu_parts())
     report = {
         "convtune": __version__,
         "python": platform.python_version(),
@@ -51,12 +52,15 @@ def _device_json(name: str) -> str:
         return backend.planner.target.as_json()
 
 
-def _onednn() -> list[str]:
-    """Calls do without oneDNN in silence, so only here does a user learn of one that fails."""
-    unused = backends.host().environment["onednn"] == "none"
-    if unused and "onednn-cpu-gomp" in installation.packages():
-        return ["oneDNN is installed, but does not load; install the system's libgomp (libgomp1)"]
-    return []
+def _cpu_parts() -> Iterator[str]:
+    """Calls do without these in silence, so only here does a user learn of one that fails."""
+    from convtune.backends.cpu.native.build import supported
+
+    environment = backends.host().environment
+    if environment["onednn"] == "none" and "onednn-cpu-gomp" in installation.packages():
+        yield "oneDNN is installed, but does not load; install the system's libgomp (libgomp1)"
+    if environment["kernels"] == "none" and supported():
+        yield "the compiled CPU kernels, which need AVX2 and libgomp; install g++, then reinstall"
 
 
 def _cudnn(missing: list[str]) -> str | None:

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import site
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -114,7 +113,9 @@ def dims(values: Any) -> Any:
 def _places() -> Iterator[str]:
     """Yield where a wheel or conda puts the library, then its name for the system to find."""
     file = _FILES.get(sys.platform, "libdnnl.so.3")
-    for prefix in (sys.prefix, site.getuserbase()):
+    # A wheel's lib folder is two above its site-packages, whatever pip's prefix was.
+    sites = [Path(place) for place in map(str, sys.path) if place.endswith("-packages")]
+    for prefix in (sys.prefix, *(place.parent.parent.parent for place in sites)):
         for folder in ("lib", "Library/bin"):
             if (path := Path(prefix, folder, file)).exists():
                 yield str(path)
