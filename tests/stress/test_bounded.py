@@ -35,7 +35,7 @@ def soak(monkeypatch, counts):
             fraction, amount = NOISE.get(name, (0, 0))
             assert held <= middle[name] * (1 + fraction) + amount, f"{name} keep growing"
             if name in NOISE:
-                counts[f"{name} after {count:,} {work}"] = held
+                counts[f"{name} after {count:,} {work}, with caches of 1/{shrink}"] = held
         return tuned
 
     return run
@@ -51,5 +51,5 @@ def test_new_shapes_by_the_heuristic(soak, monkeypatch):
 
 
 def test_new_shapes_that_are_tuned(soak):
-    count = sized(25, 1000)
-    assert soak("shapes", count, shrink=sized(256, 16)) == count
+    count = sized(25, 3000)
+    assert soak("shapes", count, shrink=sized(256, 4)) == count
