@@ -6,6 +6,7 @@ from math import prod
 
 import convtune as ct
 from convtune.backends.cpu.candidates import ALGORITHMS
+from convtune.backends.cpu.native import library as native
 from convtune.errors import UnsupportedError
 from convtune.tuning import tuner
 from tests.stress.support import PIECE
@@ -24,6 +25,8 @@ class Turns:
         if device.name == "cpu":
             self._patch.setattr(self._backend, "threads", dice.pick(1, 2, 2, 3, 4, 6))
             self._patch.setattr(self._backend, "empty", self._poisoned(self._backend.empty))
+            if native.instructions() == "avx512" and dice.one_in(3):
+                self._patch.setattr(native, "instructions", lambda: "avx2")
 
     def __iter__(self):
         with self._patch.context() as patch, ct.settings(on_miss="heuristic"):
@@ -65,7 +68,9 @@ class Turns:
 
     def _others(self, problem, offered):
         """Yield every algorithm that applies, and the parameters that larger problems get."""
-        built = list(self._build(problem, ALGORITHMS))
+        held = self._dice.pick("whole", "panel")
+        compiled = [f"native:{name},tile=256,threads=1x1,filter={held}" for name in native.METHODS]
+        built = list(self._build(problem, [*ALGORITHMS, *compiled]))
         yield from built
         families = {candidate.family: candidate.name for candidate in built + offered}
         yield from self._build(problem, [self._varied(problem, n) for n in families.values()])
