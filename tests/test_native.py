@@ -1,7 +1,9 @@
 """The compiled kernels, in every build that this CPU can run."""
 
 import itertools
+import os
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -15,7 +17,7 @@ from convtune.problem import ACTIVATIONS, PASSES
 from convtune.tuning.trial import Trial
 from tests.devices import Cpu
 from tests.reference import Geometry
-from tests.support import ROOT, Case, assert_close, python, random_case
+from tests.support import ROOT, Case, assert_close, problem, python, random_case
 
 RUNNABLE = [name for name, flags in build.INSTRUCTIONS.items() if cpu_flags() >= set(flags)]
 pytestmark = needs_kernels = pytest.mark.skipif(
@@ -159,6 +161,95 @@ def test_a_stride_whose_tiles_would_overflow_is_left_to_others():
     huge = {"stride": 2**30, "padding": 2**30}
     with pytest.raises(ct.ArgumentError, match="does not apply"):
         ct.plan_forward(x, x, algorithm="native:direct,tile=99,threads=1x1,filter=whole", **huge)
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "stride"),
+    [
+        ((1, 4, 1), (4, 4, 1), 2**62 - 1),
+        ((1, 2**40, 1), (2**40, 2**40, 1), 1),
+        ((2, 0, 3), (1, 0, 2), 1),
+        ((2, 1, 3), (0, 1, 2), 1),
+        ((0, 1, 3), (1, 1, 2), 1),
+    ],
+)
+def test_sizes_that_the_kernels_cannot_count_never_reach_them(x, w, stride):
+    assert not applies("direct", task_of(problem("backward_data", x, w, stride=stride)))
+
+
+@pytest.mark.parametrize(
+    "huge",
+    [
+        problem("forward", (4, 1, 1), (1, 1, 2), padding=2**43, dilation=(2**44,)),
+        problem("backward_filter", (2**13, 2**24, 1), (2**24, 2**24, 1)),
+    ],
+    ids=["buffers", "sums of the filter"],
+)
+def test_the_workspace_of_many_threads_does_not_wrap_around(monkeypatch, huge):
+    monkeypatch.setattr(backends.host(), "threads", 2**26)
+    splits = ((1, 1), (8192, 1), (8192, 8192))
+    names = [Parameters("direct", 1, *split, True).name for split in splits]
+    sizes = [backends.host().build(huge, name).workspace for name in names]
+    assert 2**48 < sizes[0] < sizes[1] <= sizes[2]
+
+
+def test_a_team_smaller_than_was_asked_for_gives_the_same_bits():
+    code = """
+        import zlib
+        from tests.test_native import PASSES, WIDE, Case, Cpu, names_for
+
+        ct.backends.host().threads = 6
+        for case in (Case(pass_, *WIDE["3-D"]) for pass_ in PASSES):
+            for name in names_for(case):
+                print(zlib.crc32(case.run(Cpu(), name)[1].tobytes()))
+    """
+    few, enough = (python(code, cwd=ROOT, env=os.environ | {"OMP_THREAD_LIMIT": n}) for n in "16")
+    assert few == enough and len(few.split()) == 36
+
+
+def test_libraries_come_only_from_where_python_would_import(monkeypatch, tmp_path):
+    package, bare, native = tmp_path / "package", tmp_path / "bare", "convtune/backends/cpu/native"
+    built = library.load("float32")._name
+    for entry in (package, bare):
+        (entry / native).mkdir(parents=True)
+        shutil.copy(built, entry / native)
+    (package / "convtune/__init__.py").touch()
+    monkeypatch.setattr(library, "FOLDER", tmp_path)
+    monkeypatch.chdir(package)
+
+    def load_from(*entries):
+        with monkeypatch.context() as patch:
+            patch.setattr(sys, "path", list(entries))
+            return library.load_variant.__wrapped__(RUNNABLE[0], "float32")
+
+    ignored = (None, 3, package, bytes(package), "", ".", "/\0", str(bare), built)
+    assert load_from(*ignored) is None
+    assert load_from(*ignored, str(package))._name.startswith(str(package))
+
+
+def test_the_name_follows_the_sources_and_nothing_beside_them(monkeypatch, tmp_path):
+    sources = shutil.copytree(build.FOLDER / "kernels", tmp_path / "kernels")
+    expected = build._digest()
+    monkeypatch.setattr(build, "FOLDER", tmp_path)
+    for stray in ("task.h~", "task.h.orig", ".task.h.swp", "._task.h"):
+        (sources / stray).write_text("stray")
+    (sources / "build").mkdir()
+    assert build._digest.__wrapped__() == expected
+    (sources / "task.h").write_text("changed")
+    assert build._digest.__wrapped__() != expected
+
+
+@pytest.mark.parametrize(
+    ("setting", "reason"),
+    [("{}", "no OpenMP"), ("'{}' -m64", "no OpenMP"), ("'{}", "not a command")],
+)
+def test_a_compiler_that_fails_gives_its_reason(monkeypatch, tmp_path, setting, reason):
+    compiler = tmp_path / "my c++"
+    compiler.write_text("#!/bin/sh\necho no OpenMP >&2\nexit 1\n")
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CXX", setting.format(compiler))
+    with pytest.raises(OSError, match=reason):
+        build.build(tmp_path)
 
 
 def test_threads_repeat_their_bits(each_build):

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tarfile
 import zipfile
 
 import pytest
@@ -25,18 +26,35 @@ USE = """
 """
 
 
-def unpacked_wheel(folder, **variables):
-    command = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder]
-    subprocess.run(command, cwd=ROOT, env=os.environ | variables, check=True)
-    (wheel,) = folder.glob("*.whl")
+def built(target, source, folder, **variables):
+    command = [sys.executable, "-m", "hatchling", "build", "-t", target, "-d", folder]
+    subprocess.run(command, cwd=source, env=os.environ | variables, check=True)
+    return next(folder.glob("*.whl" if target == "wheel" else "*.tar.gz"))
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    """The unpacked sdist, at a path with spaces."""
+    folder = tmp_path_factory.mktemp("sdist") / "with some spaces"
+    with tarfile.open(built("sdist", ROOT, folder)) as archive:
+        archive.extractall(folder, filter="data")
+    return next(folder.glob("*/pyproject.toml")).parent
+
+
+def test_the_sdist_has_no_libraries(source):
+    assert list(source.rglob("*.cpp")) and not list(source.rglob("*.so"))
+
+
+def unpacked_wheel(source, folder, **variables):
+    wheel = built("wheel", source, folder, **variables)
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(folder / "site")
     return wheel.name
 
 
 @needs_kernels
-def test_it_has_the_kernels_which_also_serve_a_checkout_that_hides_it(tmp_path):
-    name = unpacked_wheel(tmp_path)
+def test_it_has_the_kernels_which_also_serve_a_checkout_that_hides_it(source, tmp_path):
+    name = unpacked_wheel(source, tmp_path)
     assert name.endswith("-py3-none-linux_x86_64.whl")
     site, checkout = tmp_path / "site", tmp_path / "checkout"
     shutil.copytree(site, checkout, ignore=shutil.ignore_patterns("*.so"))
@@ -45,8 +63,8 @@ def test_it_has_the_kernels_which_also_serve_a_checkout_that_hides_it(tmp_path):
         assert found == [str(folder / "convtune/__init__.py"), "138", "36", RUNNABLE[0]]
 
 
-def test_without_a_compiler_it_is_pure_python_and_works(tmp_path):
-    name = unpacked_wheel(tmp_path, CXX=str(tmp_path / "no compiler"))
+def test_without_a_compiler_it_is_pure_python_and_works(source, tmp_path):
+    name = unpacked_wheel(source, tmp_path, CXX=str(tmp_path / "no compiler"))
     assert name.endswith("-py3-none-any.whl")
     found = python(USE, cwd=tmp_path / "site").split()
     assert found == [str(tmp_path / "site/convtune/__init__.py"), "138", "36", "none"]

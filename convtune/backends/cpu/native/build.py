@@ -7,23 +7,25 @@ import sys
 import zlib
 from pathlib import Path
 
-FOLDER = Path(__file__).parent
+FOLDER = Path(__file__).absolute().parent
 # The best first, each with the CPU's flags that it needs.
 INSTRUCTIONS = {"avx512": ("avx512f", "fma"), "avx2": ("avx2", "fma")}
 C_TYPES = {"float32": "float", "float64": "double"}
 _OPTIONS = (
     "-std=c++17 -O2 -ffp-contract=fast -fopenmp -fPIC -shared -fvisibility=hidden "
-    "-fno-exceptions -fno-rtti -Wl,--as-needed"
+    "-fno-exceptions -fno-rtti -Wl,--as-needed -Wl,--no-undefined"
 )
 
 
 def supported() -> bool:
-    return sys.platform == "linux" and platform.machine() == "x86_64"
+    return sys.platform == "linux" and platform.machine() == "x86_64" and sys.maxsize > 2**32
 
 
 @functools.cache
 def _digest() -> str:
-    sources = b"".join(path.read_bytes() for path in sorted(FOLDER.glob("kernels/*")))
+    # What an editor or a merge leaves beside the sources may or may not get into a wheel.
+    paths = sorted(path for kind in ("cpp", "h") for path in FOLDER.glob(f"kernels/[a-z]*.{kind}"))
+    sources = b"".join(path.read_bytes() for path in paths)
     return f"{zlib.crc32(sources):08x}"
 
 
@@ -44,8 +46,19 @@ def build(folder: Path) -> list[Path]:
     return built
 
 
-def _compile(folder: Path, instructions: str, dtype: str) -> Path:
+def _compiler() -> list[str]:
+    """CXX is a program, whose path may have spaces, or else a command line."""
     import shlex
+    import shutil
+
+    setting = os.environ.get("CXX", "").strip() or "c++"
+    try:
+        return [setting] if shutil.which(setting) else shlex.split(setting)
+    except ValueError as error:
+        raise OSError(f"CXX is {setting!r}, which is not a command: {error}") from error
+
+
+def _compile(folder: Path, instructions: str, dtype: str) -> Path:
     import subprocess
 
     target = folder / file_name(instructions, dtype)
@@ -53,7 +66,7 @@ def _compile(folder: Path, instructions: str, dtype: str) -> Path:
         return target
     draft = target.with_suffix(f".{os.getpid()}")  # two installations may share a checkout
     command = [
-        *shlex.split(os.environ.get("CXX") or "c++"),
+        *_compiler(),
         *_OPTIONS.split(),
         *(f"-m{flag}" for flag in INSTRUCTIONS[instructions]),
         f"-DREAL={C_TYPES[dtype]}",

@@ -19,8 +19,8 @@ _NAME = re.compile(
     re.ASCII,
 )
 _CELLS = {"winograd2": 2, "winograd4": 4}
-# Beyond this many elements in a tile's source, the kernels' 64-bit sizes could overflow.
-_LARGEST_SOURCE = 2**48
+# Beyond this many elements in the filter or in a tile's source, 64-bit sizes could overflow.
+_MOST_ELEMENTS = 2**48
 
 
 class Parameters(NamedTuple):
@@ -66,12 +66,21 @@ def task_of(problem: Problem) -> Task:
 
 
 def applies(method: str, task: Task) -> bool:
-    sizes = task.input_extent(tuple(map(max, task.input, task.output)))
-    if prod(sizes) * task.groups * (task.channels + task.filters) > _LARGEST_SOURCE:
+    if not _countable(task):
         return False
     if method in _CELLS:
         return task.kernel[2:] == (3, 3) and task.unit_stride and max(task.dilation) == 1
     return method == "direct" or task.channels == task.filters == 1
+
+
+def _countable(task: Task) -> bool:
+    """Tell whether the kernels' arithmetic can neither overflow nor divide by zero."""
+    if 0 in (*task.input, *task.output, task.filter_size):
+        return False
+    extent = task.input_extent(tuple(map(max, task.input, task.output)))
+    positions = prod(map(max, extent, task.stride))  # a stride counts even where it is never taken
+    source = positions * task.groups * (task.channels + task.filters)
+    return max(source, task.filter_size) <= _MOST_ELEMENTS
 
 
 def block_of(method: str, task: Task) -> Shape:

@@ -2,7 +2,9 @@
 
 import ctypes
 import functools
+import os
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from ctypes import c_double, c_int64, c_void_p
 from pathlib import Path
@@ -40,12 +42,25 @@ def load(dtype: str) -> ctypes.CDLL | None:
 
 @functools.cache
 def load_variant(instructions: str, dtype: str) -> ctypes.CDLL | None:
-    # Run from its root, a checkout hides the installed package, which is the one with the build.
-    installed = (Path(entry, *__name__.split(".")[:-1]) for entry in sys.path)
-    for folder in (FOLDER, *installed):
+    for folder in _folders():
         with suppress(OSError):
-            library = ctypes.CDLL(str(folder.absolute() / file_name(instructions, dtype)))
+            library = ctypes.CDLL(str(folder / file_name(instructions, dtype)))
             library.convtune_convolve.argtypes = [*[c_void_p] * 6, c_double, c_double, c_void_p]
             library.convtune_convolve.restype = c_int64
             return library
     return None
+
+
+def _folders() -> Iterator[Path]:
+    """Yield this package's folder, and those of the copies of convtune that it hides.
+
+    Run from its root, a checkout hides the installed package, which is the one with the build.
+    Loading runs code, so only what Python would import counts: no entry of the path that is not a
+    string, and no bare folder. The working directory may have changed since the import.
+    """
+    yield FOLDER
+    packages = __name__.split(".")[:-1]
+    for entry in sys.path:
+        absolute = isinstance(entry, str) and os.path.isabs(entry)
+        if absolute and os.path.isfile(Path(entry, packages[0], "__init__.py")):
+            yield Path(entry, *packages)

@@ -22,14 +22,15 @@ class Convolution {
   public:
     Convolution(const Task& task, char* workspace)
         : task(task), cut(task, Method::most_chunk(task)), memory{workspace},
-          panel_size(Method::planes(task) * cut.plane), panels(cut.groups * cut.blocks * cut.chunks),
+          panel_size(Method::planes(task) * cut.plane),
+          panels(cut.groups * cut.blocks * cut.chunks),
           parts(task.pass == BACKWARD_FILTER ? min(task.position_parts, task.tiles()) : 1),
           block_parts(min(cut.blocks, ceil_div(task.channel_parts, cut.groups))) {
-        filters = memory.take(task.whole_filter ? parts * panels * panel_size : 0);
+        filters = memory.take(panels * panel_size, task.whole_filter ? parts : 0);
         Arena sample{nullptr};
         Worker measured(*this, sample);
         thread_bytes = sample.used;
-        threads = memory.take<char>(task.threads() * thread_bytes);
+        threads = memory.take<char>(thread_bytes, task.threads());
     }
 
     Index workspace() const { return memory.used; }

@@ -48,7 +48,9 @@ class Direct {
         cut.target.write(output, box, channels, values);
     }
 
-    void read_gradient(const Real* dy, Range channels) { cut.target.read(dy, box, channels, values); }
+    void read_gradient(const Real* dy, Range channels) {
+        cut.target.read(dy, box, channels, values);
+    }
 
     void correlate(Real* panel, FilterPart part, Index chunk, bool adds) {
         Row* row = rows;
@@ -129,11 +131,13 @@ class Direct {
         each_row(size, [&](Index n, Index d, Index h) {
             Index a = row_start(n, d, h);
             Index c = box.position(n, first[1] + d * period(1), first[2] + h * period(2), first[3]);
-            for (Index w = 0; w < size[3]; w++) *row++ = {a + w * a_step, c * cut.width + w * c_step};
+            for (Index w = 0; w < size[3]; w++)
+                *row++ = {a + w * a_step, c * cut.width + w * c_step};
         });
         return row - list;
     }
 
+    // In backward-data a tap reaches a phase only if it falls on a cell of dy, not between two.
     Index list_taps(const Index (&first)[AXES], Segment* list) const {
         Segment* segment = list;
         each_tap([&](Index plane, const Index(&reach)[AXES]) {

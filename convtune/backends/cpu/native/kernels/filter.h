@@ -48,6 +48,7 @@ class Filter {
   private:
     Index taps, tap_step;
 
+    // Follows the axis that is adjacent in the caller's array: targets, sources, or else taps.
     template <class Row, class Run>
     INLINE void visit(FilterPart part, Panel panel, Row row, Run run) const {
         if (target_step == 1) {

@@ -27,6 +27,7 @@ struct Product {
     bool adds;  // to what c holds
 };
 
+// With a `count` below Rows, the spare rows repeat the first and are not stored.
 template <bool Lanewise, int Rows, int Vectors>
 INLINE void multiply_block(const Product& p, const Row* rows, Index count) {
     const Real* a[Rows];
@@ -66,12 +67,12 @@ template <bool Lanewise, int Vectors = MOST_VECTORS>
 void multiply(const Product& p) {
     if constexpr (Vectors > 1)
         if (p.vectors < Vectors) return multiply<Lanewise, Vectors - 1>(p);
-    constexpr int ROWS = Vectors == MOST_VECTORS ? 6 : 8;
+    constexpr int ROWS = Vectors == MOST_VECTORS ? 6 : 8, FEW = ROWS / 2;
     for (Index done = 0; done < p.row_count;) {
         Index left = p.row_count - done;
-        if (left <= ROWS / 2) {
-            multiply_block<Lanewise, ROWS / 2, Vectors>(p, p.rows + done, min<Index>(left, ROWS / 2));
-            done += ROWS / 2;
+        if (left <= FEW) {
+            multiply_block<Lanewise, FEW, Vectors>(p, p.rows + done, left);
+            done += FEW;
         } else {
             multiply_block<Lanewise, ROWS, Vectors>(p, p.rows + done, min<Index>(left, ROWS));
             done += ROWS;

@@ -76,13 +76,17 @@ struct Task {
 
 // Hands out consecutive buffers. Without memory, it only measures them.
 struct Arena {
+    // More than any machine has. A larger need counts as this much, so that it cannot wrap around.
+    static constexpr Index MOST_BYTES = Index(1) << 61;
+
     char* memory;
     Index used = 0;
 
     template <class Item = Real>
-    Item* take(Index count) {
+    Item* take(Index count, Index copies = 1) {
         Item* place = memory ? reinterpret_cast<Item*>(memory + used) : nullptr;
-        used += round_up(count * sizeof(Item), 64);
+        Index bytes = min<__int128>(__int128(count) * copies * sizeof(Item), MOST_BYTES);
+        used = min(used + round_up(bytes, 64), MOST_BYTES);
         return place;
     }
 };

@@ -80,7 +80,9 @@ inline void write_strip(Output output, Strip strip, Cursor from, Vector bias) {
     for (Index at = 0; at < strip.count; at += LANES) {
         Index count = min(LANES, strip.count - at), offset = strip.offset + at;
         Vector block[LANES] = {};
-        from.each(count, [&](Index i, Real* place) { block[i] = output.alpha * load(place) + bias; });
+        from.each(count, [&](Index i, Real* place) {
+            block[i] = output.alpha * load(place) + bias;
+        });
         transpose(block);
         UNROLL for (Index lane = 0; lane < LANES; lane++, offset += strip.lane_step) {
             if (lane < strip.lanes) output.put(offset, block[lane], count);
@@ -96,7 +98,8 @@ INLINE void read_channels(const Real* from, Index count, Real* to) {
     if (at < count) store(to + at, load(from + at, count - at));
 }
 
-INLINE void write_channels(const Output& output, Index offset, Index first, Index count, Real* from) {
+INLINE void write_channels(const Output& output, Index offset, Index first, Index count,
+                           Real* from) {
     for (Index at = 0; at < count; at += LANES) {
         Index lanes = min(LANES, count - at);
         Vector value = output.alpha * load(from + at) + output.bias_at(first + at, lanes);

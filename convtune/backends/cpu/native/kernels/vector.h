@@ -60,14 +60,19 @@ INLINE void store(Real* to, Vector value, Index count) {
 }
 #endif
 
+// The lanes of b count on from those of a.
+constexpr Index source_lane(Index lane, Index size, Index half) {
+    return lane + half * size + (lane & size ? LANES - size : 0);
+}
+
 // Takes the even (Half 0) or the odd runs of Size lanes, from a and b in turn.
 template <Index Size, Index Half, Index... Lane>
 INLINE Vector interleave(Vector a, Vector b, std::integer_sequence<Index, Lane...>) {
 #ifdef __clang__
-    return __builtin_shufflevector(a, b, (Lane + Half * Size + (Lane & Size ? LANES - Size : 0))...);
+    return __builtin_shufflevector(a, b, source_lane(Lane, Size, Half)...);
 #else
     using Order = decltype(a < b);
-    return __builtin_shuffle(a, b, Order{(Lane + Half * Size + (Lane & Size ? LANES - Size : 0))...});
+    return __builtin_shuffle(a, b, Order{source_lane(Lane, Size, Half)...});
 #endif
 }
 

@@ -102,7 +102,8 @@ class Winograd {
         if (task.kernel[1] == 1) sample *= samples, samples = 1;  // no halo lies between them
         for (Index channel = 0; channel < part.sources; channel++)
             rows[channel] = {chunk * cut.chunk + channel, channel * cut.width};
-        for (Index n = 0; n < samples; n++) segments[n] = {source_row(n, 0), n * sample * cut.width};
+        for (Index n = 0; n < samples; n++)
+            segments[n] = {source_row(n, 0), n * sample * cut.width};
         for (Index point = 0; point < POINTS; point++)
             for (Index d = 0; d < task.kernel[1]; d++) {
                 multiply<false>({inputs.data + point * inputs.plane + source_row(0, d),
