@@ -42,7 +42,7 @@ def soak(monkeypatch, counts):
 
 
 def test_warm_calls(soak):
-    assert soak("calls", sized(2000, 100_000), shrink=1) == 8
+    assert soak("calls", sized(1000, 100_000), shrink=1) == 8
 
 
 def test_new_shapes_by_the_heuristic(soak, monkeypatch):

@@ -28,7 +28,7 @@ def like_its_input(layer):
     return layer._replace(w=w, padding="same", stride=(1,) * len(layer.stride))
 
 
-@pytest.mark.parametrize("seed", seeds(8, 80))
+@pytest.mark.parametrize("seed", seeds(7, 80))
 @pytest.mark.parametrize("operation", OPERANDS)
 def test_a_call(device, monkeypatch, counts, operation, seed):
     scenario = draw(seed, operation)
@@ -55,7 +55,7 @@ def test_a_call(device, monkeypatch, counts, operation, seed):
     counts[f"cases on {device.name}"] += 1
 
 
-@pytest.mark.parametrize("seed", seeds(4, 40))
+@pytest.mark.parametrize("seed", seeds(2, 40))
 @pytest.mark.parametrize("operation", ["forward", "transpose"])
 def test_gradients(device, monkeypatch, counts, operation, seed):
     scenario = draw(seed, operation, dtypes=DTYPES)

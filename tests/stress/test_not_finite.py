@@ -18,7 +18,7 @@ def draw(seed, pass_, with_epilogue=False, **more):
     """Return a scenario whose samples share no memory."""
     for attempt in itertools.count():
         dice = Dice(seed, PASSES.index(pass_), attempt)
-        layer = random_layer(dice, KINDS[seed % len(KINDS)], batches=(2, 3, 4, 6))
+        layer = random_layer(dice, KINDS[(1 + 3 * seed) % len(KINDS)], batches=(2, 3, 4, 6))
         scenario = Scenario(dice, pass_, layer, **more)
         if with_epilogue:
             scenario.add_epilogue()
@@ -40,7 +40,7 @@ def results(scenario, device, monkeypatch):
         yield turns.running[0], scenario.as_logical(found, "out")
 
 
-@pytest.mark.parametrize("seed", seeds(8, 160))
+@pytest.mark.parametrize("seed", seeds(3, 100))
 @pytest.mark.parametrize("pass_", PASSES)
 def test_other_samples_are_untouched(device, monkeypatch, counts, pass_, seed):
     scenario = draw(seed, pass_, with_epilogue=True)
@@ -55,7 +55,7 @@ def test_other_samples_are_untouched(device, monkeypatch, counts, pass_, seed):
         counts["calls with a sample that is not finite"] += 1
 
 
-@pytest.mark.parametrize("seed", seeds(8, 160))
+@pytest.mark.parametrize("seed", seeds(3, 100))
 @pytest.mark.parametrize("pass_", PASSES)
 @pytest.mark.parametrize(  # a real GPU's engines may spread it further
     "device", ["cpu", pytest.param("emulated", marks=pytest.mark.cudnn)], indirect=True

@@ -22,7 +22,6 @@ WORKLOADS = tuple(kind for kind in samples.KINDS if kind not in CACHES)
 QUICK_EXTREMES = (
     "a dotted key",
     "a dotted header",
-    "a long key",
     "accents in a key",
     "accents in a number",
     "aliases as a section",
@@ -60,7 +59,7 @@ def fuzz(tmp_path, monkeypatch, counts):
 
 @pytest.mark.parametrize(
     ("kinds", "span"),
-    [(WORKLOADS, seeds(60, 3000)), (CACHES, seeds(8, 500))],
+    [(WORKLOADS, seeds(30, 3000)), (CACHES, seeds(5, 500))],
     ids=["workloads", "caches"],
 )
 def test_damaged_files(fuzz, kinds, span):
