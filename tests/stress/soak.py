@@ -28,14 +28,14 @@ def warm_calls():
     w, bias = np.ones((16, 16, 3, 3), "float32"), np.ones(16, "float32")
     shape = (2, 16, 6, 6)
     with ct.settings(on_miss="heuristic"):  # oneDNN, where there is one
-        plan = ct.plan_forward(np.ones(shape, "float32"), w)
+        plan = ct.plan_forward(np.ones(shape, "float16"), w.astype("float16"))
 
     def in_a_block(x, n):
         with ct.settings(tolerance=0.2):
             ct.conv_forward(x, w)
 
     kinds = (
-        lambda x, n: plan(x, w),
+        lambda x, n: plan(x.astype("float16"), w.astype("float16")),
         lambda x, n: ct.conv_forward(x, w, padding=1, bias=bias, z=x, activation="relu", out=x),
         lambda x, n: ct.conv_forward(x[:, :, ::-1], w, alpha=2.0 + n),
         lambda x, n: ct.conv_backward_data(x, w, shape, padding=[1, 1]),
@@ -55,8 +55,10 @@ def new_shape(n):
         rest, digit = divmod(rest, 12)
         digits.append(digit + 1)
     channels, filters, height, width = digits
-    x = np.ones((1, channels, height + 2, width + 2), "float32")
-    w, dy = np.ones((filters, channels, 3, 3), "float32"), np.ones((1, filters, height, width), "f")
+    # By the heuristic, float32 goes to the compiled kernels and float16 to oneDNN.
+    ones = functools.partial(np.ones, dtype="float16" if n % 2 else "float32")
+    x, w = ones((1, channels, height + 2, width + 2)), ones((filters, channels, 3, 3))
+    dy = ones((1, filters, height, width))
     if n % 3 == 0:
         assert np.allclose(ct.conv_forward(x, w, padding=[0, 0]), 9 * channels, 1e-3)
     elif n % 3 == 1:
