@@ -8,10 +8,10 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 import convtune as ct
 from convtune import backends
-from convtune.backends.cpu import openmp, threads
+from convtune.backends.cpu import machine, openmp, threads
 from convtune.backends.cpu.candidates import ALGORITHMS
 from convtune.backends.cpu.runner import task_for
-from convtune.problem import PASSES
+from convtune.problem import ACTIVATIONS, PASSES
 from tests.devices import Cpu
 from tests.reference import Geometry
 from tests.support import Case, assert_close, python, random, random_case
@@ -109,6 +109,15 @@ def test_a_pointwise_convolution_needs_no_workspace():
     assert Case("forward", *LAYERS["1x1"], order="NHWC").run(Cpu(), "gemm")[0].workspace == 0
 
 
+@pytest.mark.parametrize(("dtype", "filters"), [("float32", 4), ("float64", 8)])
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_an_activation_where_each_thread_has_one_channel(monkeypatch, activation, dtype, filters):
+    monkeypatch.setattr(backends.host(), "threads", filters)
+    shapes = (4, 1, 10, 4), (filters, 1, 1, 1)
+    case = Case("forward", *shapes, Geometry.plain(2), dtype, "NHWC", activation=activation)
+    assert_close(case.run(Cpu(), f"tap:tile=80,threads=1x{filters}")[1], case.expected())
+
+
 def test_threads_repeat_their_bits(many_threads, either_pool):
     case = Case("backward_filter", *LAYERS["3x3"])
     results = [case.run(Cpu(), "im2col:tile=128,threads=6x1")[1] for _ in range(3)]
@@ -147,6 +156,12 @@ def test_numpy_error_state_is_left_alone():
         size = np.getbufsize()
         assert np.isinf(ct.conv_forward(x, x)).all()
         assert (np.geterr()["over"], np.getbufsize()) == ("raise", size)
+
+
+def test_instructions_that_the_process_cannot_run_do_not_count(monkeypatch):
+    monkeypatch.setattr(machine, "_cpuinfo", lambda: {"flags": "fma avx512f"})
+    monkeypatch.setitem(np._core._multiarray_umath.__cpu_features__, "AVX512F", False)
+    assert machine.cpu_flags() == {"fma"}
 
 
 def test_omp_num_threads_lowers_the_thread_count(monkeypatch):

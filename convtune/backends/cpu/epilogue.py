@@ -91,7 +91,7 @@ def _tanh(values: Floats, spare: Floats) -> None:
 
 
 def _one_plus_exp_of_minus(values: Floats, out: Floats) -> Floats:
-    np.negative(values, out=out)
+    np.multiply(values, -1, out=out)  # NumPy 2.4's negative misreads some strided arrays
     np.exp(out, out=out)
     np.add(out, 1, out=out)
     return out

@@ -3,6 +3,7 @@
 import functools
 import os
 import platform
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -28,7 +29,9 @@ def processor() -> str:
 
 
 def cpu_flags() -> set[str]:
-    return set(_cpuinfo().get("flags", "").split())
+    """Under an emulator such as Valgrind, NumPy finds fewer than the system lists."""
+    found = getattr(sys.modules.get("numpy._core._multiarray_umath"), "__cpu_features__", {})
+    return {flag for flag in _cpuinfo().get("flags", "").split() if found.get(flag.upper(), True)}
 
 
 def available_memory() -> int | None:

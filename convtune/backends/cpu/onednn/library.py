@@ -115,7 +115,7 @@ def _places() -> Iterator[str]:
     file = _FILES.get(sys.platform, "libdnnl.so.3")
     # A wheel's lib folder is two above its site-packages, whatever pip's prefix was.
     sites = [Path(place) for place in map(str, sys.path) if place.endswith("-packages")]
-    for prefix in (sys.prefix, *(place.parent.parent.parent for place in sites)):
+    for prefix in (Path(sys.prefix), *(place.parent.parent.parent for place in sites)):
         for folder in ("lib", "Library/bin"):
             if (path := Path(prefix, folder, file)).exists():
                 yield str(path)
