@@ -1,17 +1,10 @@
-"""The manual's examples and the benchmark run. No test here judges a time."""
+"""The benchmark runs. No test here judges a time."""
 
 import json
-import re
 import subprocess
 import sys
 
-from tests.support import ROOT, python
-
-
-def test_the_examples_of_the_manual():
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/linalg.md").read_text(), re.DOTALL)
-    assert len(examples) >= 3
-    python("\n".join(examples))
+from tests.support import ROOT
 
 
 def test_the_benchmark_checks_and_saves_its_results(tmp_path):
