@@ -1,6 +1,5 @@
 """Every error and warning that convtune raises."""
 
-import difflib
 from collections.abc import Iterable
 
 
@@ -58,6 +57,8 @@ class TuningWarning(UserWarning):
 
 def suggestion(given: object, known: Iterable[str]) -> str:
     """Return the end of a message that says what would fit in place of ``given``."""
+    import difflib
+
     names = list(known)
     close = difflib.get_close_matches(str(given).lower(), [name.lower() for name in names], n=1)
     listing = f"expected one of {', '.join(names)}"

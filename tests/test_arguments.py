@@ -201,5 +201,6 @@ def test_import_brings_no_heavy_package():
     code = "import sys, numpy; had = {*sys.modules}; import convtune; print(*{*sys.modules} - had)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     heavy = "cupy cuda scipy torch ml_dtypes typer rich sqlite3 importlib.metadata"
+    heavy += " hashlib gzip difflib"
     assert "convtune.conv" in loaded
     assert not set(heavy.split()) & set(loaded)

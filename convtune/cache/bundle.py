@@ -1,6 +1,5 @@
 """The bundle format: a header, then one line of JSON for each search. Reading trusts nothing."""
 
-import gzip
 import json
 import zlib
 from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
@@ -51,6 +50,8 @@ class Bundle:
     """The lines of a bundle whose header, limits and end are in order. Raises ``ArgumentError``."""
 
     def __init__(self, name: str, stream: "BufferedReader[Any]") -> None:
+        import gzip
+
         self.name = name
         self.lines: dict[int, bytes] = {}  # by their numbers in the file
         zipped = stream.peek(2).startswith(_GZIP_START)
@@ -87,6 +88,8 @@ class Bundle:
             )
 
     def _split(self, stream: BufferedIOBase) -> Iterator[tuple[int, bytes]]:
+        import gzip
+
         number, size = 1, 0
         try:
             while line := stream.readline(LONGEST_LINE + 1):

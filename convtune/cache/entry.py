@@ -1,6 +1,5 @@
 """What is known about one problem in one environment, and how two such records merge."""
 
-import hashlib
 import json
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -44,6 +43,8 @@ class Search(NamedTuple):
 
         It is part of the format: versions that ordered differently would never agree.
         """
+        import hashlib
+
         table = self.measurements
         rows = [
             (m.algorithm, float(m.time), m.workspace, float(m.spread), m.samples, m.notes)

@@ -1,6 +1,5 @@
 """Moving entries between the local cache, bundles and folders of bundles."""
 
-import hashlib
 import os
 import warnings
 from collections import Counter
@@ -52,6 +51,8 @@ def merge(sources: Locations, output: Location) -> int:
 
 def push(url: Location) -> int:
     """Add what a folder lacks of the local cache, as one new bundle. Return how many entries."""
+    import hashlib
+
     folder = places.place(parse_location("url", url))
     if folder.location.endswith(places.SUFFIXES):
         raise ArgumentError(f"url is {folder.name}; expected a folder. To write a bundle, export")

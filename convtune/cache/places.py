@@ -4,7 +4,6 @@ A file appears whole or not at all, so that neither readers nor writers need a l
 HTTP need only the standard library.
 """
 
-import base64
 import io
 import os
 import re
@@ -14,7 +13,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote, urlsplit
 
 from convtune.cache.bundle import SQLITE_START, Bundle, check_size
 from convtune.cache.codec import DATABASE_NAME, printable
@@ -119,7 +117,9 @@ class _Http(Place):
         return False
 
     def _read(self) -> Iterator[Found]:
+        import base64
         from urllib.error import HTTPError
+        from urllib.parse import unquote, urlsplit
         from urllib.request import Request, urlopen
 
         parts = urlsplit(self.location)
@@ -229,6 +229,8 @@ class _Remote(Place):
 
 
 def place(location: str) -> Place:
+    from urllib.parse import unquote
+
     scheme, separator, rest = location.partition("://")
     if not separator:
         return _Local(os.path.expanduser(location))
