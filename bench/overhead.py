@@ -109,7 +109,7 @@ def holds(problem: Problem) -> bool:
     leaders = [m for m in plan.measurements if m.time <= 1.5 * ct.choose(plan.measurements, 0).time]
     candidates = [backend.build(problem, m.algorithm) for m in leaders]
     trial = Trial(backend, problem, max(candidate.workspace for candidate in candidates))
-    seconds = interleaved({c.name: timer(trial.runner(c)) for c in candidates}, 5, on_cpu=False)
+    seconds = interleaved({c.name: timer(trial.runner(c)) for c in candidates}, 11, on_cpu=False)
     return seconds[plan.algorithm] <= 1.15 * min(seconds.values())
 
 

@@ -111,6 +111,12 @@ def test_the_hopeless_are_dropped_early_and_near_ties_measured_longer():
     assert sorted(order[:4]) == ["a", "b", "behind", "hopeless"]
 
 
+def test_slow_rivals_do_not_use_up_the_time_for_near_ties():
+    rivals = [Timed("a", 0.01, 0), Timed("b", 0.0105, 0), Timed("hopeless", 5.0, 0)]
+    table = measure(rivals, lambda c, repeats: c.seconds * repeats, BUDGETS["normal"], 0.1)
+    assert [m.samples for m in table] == [15, 15, 1]
+
+
 def test_a_hiccup_in_its_first_sample_does_not_cost_the_best_its_place():
     rivals = [Timed("best", 4e-3, 0), Timed("second", 6e-3, 0), Timed("hopeless", 0.2, 0)]
     hiccups = {"best": 0.015}

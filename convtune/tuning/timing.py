@@ -20,7 +20,7 @@ _HICCUP = 0.02  # seconds that a busy machine may add to any one sample
 class Budget(NamedTuple):
     least_rounds: int
     most_rounds: int
-    seconds: float  # of measured time, after which ties are left as they are
+    seconds: float  # for near ties, beyond the least rounds
 
 
 BUDGETS: Mapping[str, Budget] = {
@@ -51,6 +51,7 @@ def measure(
         if round_ < budget.least_rounds:
             running = _hopeful(samples, thrifty=spent > budget.seconds / 4)
         else:
+            spent = spent if round_ > budget.least_rounds else 0.0
             running = _undecided(samples, tolerance) if spent < budget.seconds else []
         if not running:
             break
