@@ -259,6 +259,20 @@ def test_threads_repeat_their_bits(each_build):
     assert all(np.array_equal(results[0], other) for other in results[1:])
 
 
+@pytest.mark.parametrize("name", ["native:direct,{},filter=panel", "im2col:{}"])
+def test_layers_with_fewer_threads_leave_the_pool_as_it_is(name):
+    code = """
+        import os
+        ct.backends.host().threads = 6
+        x, w = np.ones((6, 8, 20, 20), "float32"), np.ones((8, 8, 3, 3), "float32")
+        names = [sys.argv[1].format(f"tile=99,threads={count}x1") for count in (2, 6)]
+        for name in names * 3:
+            ct.plan_forward(x, w, algorithm=name)(x, w)
+            print(*sorted(os.listdir("/proc/self/task")))
+    """
+    assert len(set(python(code, name).splitlines()[1:])) == 1
+
+
 def test_a_forked_child_does_not_hang_without_onednn():
     code = """
         import os, signal, warnings

@@ -126,11 +126,14 @@ def _drain(work: tuple[Iterator[Callable[[], None]], list[BaseException]]) -> No
 _drain_from_c = _Body(_drain)
 
 
-def run_in_team(jobs: Sequence[Callable[[], None]]) -> None:
-    """Run the jobs side by side. A team smaller than was asked for still does them all."""
+def run_in_team(jobs: Sequence[Callable[[], None]], pool: int) -> None:
+    """Run the jobs side by side. A team smaller than was asked for still does them all.
+
+    The whole pool comes, however few the jobs: libgomp ends the threads that a team leaves out.
+    """
     errors: list[BaseException] = []
     work = iter(jobs), errors
-    where_safe(_runtime().GOMP_parallel, _drain_from_c, work, len(jobs), 0)
+    where_safe(_runtime().GOMP_parallel, _drain_from_c, work, max(len(jobs), pool), 0)
     if not errors:
         _drain(work)
     if errors:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
+from convtune import backends
 from convtune.backends.cpu import openmp
 from convtune.forking import after_fork
 
@@ -87,7 +88,8 @@ def run_together(jobs: Sequence[Callable[[], None]]) -> None:
         if len(jobs) == 1:
             return quietly(jobs[0])
         if openmp.available():
-            return openmp.run_in_team([functools.partial(quietly, job) for job in jobs])
+            quiet = [functools.partial(quietly, job) for job in jobs]
+            return openmp.run_in_team(quiet, backends.host().threads)
         futures: list[Future[None]] = []
         # Once the interpreter has begun to exit, a pool can be neither imported nor given work.
         with suppress(RuntimeError):

@@ -90,7 +90,7 @@ def block_of(method: str, task: Task) -> Shape:
 
 
 class NativeCandidate(Candidate):
-    def __init__(self, library: CDLL, problem: Problem, parameters: Parameters) -> None:
+    def __init__(self, library: CDLL, problem: Problem, parameters: Parameters, pool: int) -> None:
         method, tile, position_parts, channel_parts, whole_filter = parameters
         task, activation = task_of(problem), problem.epilogue.activation
         if not applies(method, task):
@@ -108,7 +108,7 @@ class NativeCandidate(Candidate):
             *(task.groups, task.channels, task.filters),
             *geometry,
             *(task.channels_last, problem.flip, activation == "relu"),
-            *(self.extent, position_parts, channel_parts, whole_filter),
+            *(self.extent, position_parts, channel_parts, whole_filter, pool),
         )
         self._convolve, self._pointer = library.convtune_convolve, addressof(self._task)
         self.workspace = self._convolve(self._pointer, None, None, None, None, None, 0, 0, None)

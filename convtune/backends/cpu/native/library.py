@@ -25,6 +25,7 @@ class CTask(ctypes.Structure):
         *((name, c_int64) for name in ("channels_last", "flip", "relu")),
         ("tile", _AXES),
         *((name, c_int64) for name in ("position_parts", "channel_parts", "whole_filter")),
+        ("pool", c_int64),
     )
 
 

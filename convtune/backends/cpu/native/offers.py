@@ -21,7 +21,7 @@ def build(problem: Problem, name: str, threads: int) -> NativeCandidate:
         raise UnsupportedError(f"this installation has no compiled kernels for {problem.dtype}")
     if parameters.threads > threads:
         raise UnsupportedError(f"{name!r} needs more than the {threads} threads in use")
-    return NativeCandidate(kernels, problem, parameters)
+    return NativeCandidate(kernels, problem, parameters, threads)
 
 
 def offers(problem: Problem, effort: str, threads: int) -> list[Iterator[NativeCandidate]]:

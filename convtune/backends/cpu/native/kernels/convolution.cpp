@@ -17,6 +17,19 @@ Range share(Index count, Index parts, Index part) {
     return {first, count * (part + 1) / parts - first};
 }
 
+// Items that any thread may take, on a cache line of their own.
+struct alignas(64) Queue {
+    Range items;
+    Index taken = 0;
+
+    bool take(Index& item) {
+        if (__atomic_load_n(&taken, __ATOMIC_RELAXED) >= items.count) return false;
+        Index number = __atomic_fetch_add(&taken, 1, __ATOMIC_RELAXED);
+        item = items.first + number;
+        return number < items.count;
+    }
+};
+
 template <class Method>
 class Convolution {
   public:
@@ -31,6 +44,7 @@ class Convolution {
         Worker measured(*this, sample);
         thread_bytes = sample.used;
         threads = memory.take<char>(thread_bytes, task.threads());
+        queues = memory.take<Queue>(task.threads());
     }
 
     Index workspace() const { return memory.used; }
@@ -67,6 +81,7 @@ class Convolution {
     Index thread_bytes;
     Real* filters;
     char* threads;
+    Queue* queues;
 
     Real* panel_of(const Worker& worker, Index part, Index group, Index block, Index chunk) const {
         if (!task.whole_filter) return worker.panel;
@@ -74,26 +89,30 @@ class Convolution {
         return filters + (part * panels + number) * panel_size;
     }
 
-    // Threads take items as they get free. No result depends on which thread takes which.
+    // Each thread has a run of the items, so that data stays in its cache from call to call, and
+    // then helps the others with theirs. No result depends on which thread takes which.
     template <class Work>
     void in_parallel(Index items, Work work) const {
         int team = min(task.threads(), items);
-        Index grain = max<Index>(1, items / (8 * team));
-#pragma omp parallel num_threads(team)
-        {
-            Arena arena{threads + omp_get_thread_num() * thread_bytes};
+        for (int thread = 0; thread < team; thread++) queues[thread] = {share(items, team, thread)};
+        // The whole pool comes, since libgomp ends the threads that a team leaves out.
+#pragma omp parallel num_threads(team > 1 ? task.pool : 1)
+        if (int thread = omp_get_thread_num(); thread < team) {
+            Arena arena{threads + thread * thread_bytes};
             Worker worker(*this, arena);
-#pragma omp for schedule(dynamic, grain) nowait
-            for (Index item = 0; item < items; item++) work(worker, item);
+            for (int turn = 0; turn < team; turn++) {
+                Queue& queue = queues[(thread + turn) % team];
+                for (Index item; queue.take(item);) work(worker, item);
+            }
         }
     }
 
     template <class Work>
     void each_share(Index count, Work work) const {
-        in_parallel(count * cut.groups * block_parts, [&](Worker& worker, Index item) {
-            Index rest = item / block_parts;
-            Range blocks = share(cut.blocks, block_parts, item % block_parts);
-            work(worker, rest / cut.groups, rest % cut.groups, blocks);
+        Index each = count * cut.groups;
+        in_parallel(block_parts * each, [&](Worker& worker, Index item) {
+            Range blocks = share(cut.blocks, block_parts, item / each);
+            work(worker, item % each / cut.groups, item % cut.groups, blocks);
         });
     }
 

@@ -30,6 +30,7 @@ struct Task {
     Index tile[AXES];  // of the target
     Index position_parts, channel_parts;
     Index whole_filter;  // is packed, or summed, in the workspace; else one panel at a time
+    Index pool;          // the process's threads, of which the parts may use fewer
 
     bool transposed() const { return pass == BACKWARD_DATA; }
     Index threads() const { return position_parts * channel_parts; }
