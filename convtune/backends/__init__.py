@@ -8,13 +8,14 @@ from convtune.backends.base import Backend
 from convtune.errors import ArgumentError, DeviceError
 
 if TYPE_CHECKING:
+    from convtune.backends.cpu import CpuBackend
     from convtune.backends.cuda.system import Gpus
 
-_host: list[Backend] = []
+_host: "list[CpuBackend]" = []
 _gpus: "Gpus | None" = None
 
 
-def host() -> Backend:
+def host() -> "CpuBackend":
     if not _host:
         from convtune.backends.cpu import CpuBackend
 
