@@ -70,6 +70,11 @@ WIDE = {
     "strided": ((2, 70, 12, 35), (75, 70, 3, 2), Geometry.plain(2, 1, 2)),
     "many taps": ((2, 20, 90), (18, 20, 37), Geometry.plain(1, 5, 3)),
     "depthwise": ((2, 150, 9, 19), (150, 1, 5, 5), Geometry.plain(2, 2, groups=150)),
+    "long depthwise": (
+        (1, 21, 9, 30),
+        (21, 1, 2, 16),
+        Geometry(((1, 0), (4, 6)), (3, 1), (1, 1), 21, "convolution"),
+    ),
     "strided depthwise": ((2, 70, 20, 17), (70, 1, 3, 3), Geometry.plain(2, 1, 2, groups=70)),
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "blocking.h"
+#include "window.h"
 
 template <bool Lanewise>
 class Direct {
@@ -38,9 +39,11 @@ class Direct {
 
     void convolve(const Real* panel, FilterPart part, Index chunk) {
         for (const Phase* phase = phases; phase < phases + phase_count; phase++) {
-            multiply<Lanewise>({patch.data + chunk * cut.chunk, panel, values.data, phase->rows,
-                                phase->row_count, phase->taps, phase->tap_count, part.sources, 1,
-                                cut.width, ceil_div(part.targets, LANES), chunk > 0});
+            Product product{patch.data + chunk * cut.chunk, panel, values.data, phase->rows,
+                            phase->row_count, phase->taps, phase->tap_count, part.sources, 1,
+                            cut.width, ceil_div(part.targets, LANES), chunk > 0};
+            if (slides()) multiply_sliding(product, {box.size[3], task.kernel[3], patch.pitch});
+            else multiply<Lanewise>(product);
         }
     }
 
@@ -86,6 +89,11 @@ class Direct {
     // From one position of a phase to the next: in the target, and in the source.
     Index period(int axis) const { return task.transposed() ? task.stride[axis] : 1; }
     Index step(int axis) const { return task.transposed() ? 1 : task.stride[axis]; }
+
+    bool slides() const {
+        bool neighbours = task.stride[3] == 1 && task.dilation[3] == 1;
+        return Lanewise && neighbours && task.kernel[3] > 1 && box.size[3] >= WINDOW;
+    }
 
     Index row_start(Index n, Index d, Index h) const {
         return source.position(n, d * step(1), h * step(2), 0) * patch.pitch;
