@@ -18,7 +18,15 @@ from typing import Any, NamedTuple
 import torch
 
 import convtune as ct
-from bench.harness import Results, Timer, geometric_mean_ratio, interleaved, pick_device, timer
+from bench.harness import (
+    OURS,
+    Results,
+    Timer,
+    geometric_mean_ratio,
+    interleaved,
+    pick_device,
+    timer,
+)
 from convtune import backends, workloads
 from convtune.dtypes import numpy_dtype
 from convtune.problem import BACKWARD_DATA, FORWARD, NHWC, PASSES, Problem
@@ -26,7 +34,6 @@ from convtune.tuning.trial import error_bound
 from convtune.units import format_size, format_time
 
 _RESNET = Path(__file__).parent.parent / "configs" / "resnet50.toml"
-OURS = ("convtune", "fastest")
 _ACTIVATIONS = {"sigmoid": torch.sigmoid, "tanh": torch.tanh, "relu": torch.relu_}
 
 

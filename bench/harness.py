@@ -14,6 +14,8 @@ from convtune import __version__, backends, installation
 # Returns the seconds that a number of calls take, with the device's work finished.
 Timer = Callable[[int], float]
 
+OURS = ("convtune", "fastest")  # the rivals that are not peers
+
 _SAMPLE_SECONDS = 0.005
 # A thread pool spins for a while after its last call, and would slow the next rival's.
 _SETTLE_SECONDS = 0.02

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from bench import gpu, harness
+from bench import gpu, harness, plot
 from tests.support import ROOT
 
 
@@ -19,6 +19,16 @@ def test_rivals_take_turns_and_are_judged_by_medians():
     timers = {"a": rival("a", lambda: next(slow)), "b": rival("b", lambda: 1e-3)}
     assert harness.interleaved(timers, 3, on_cpu=False) == pytest.approx({"a": 2, "b": 1e-3})
     assert "".join(turns[::2]) == "abbaab"
+
+
+def test_the_table_and_the_plot_have_every_problem():
+    def row(pass_, *seconds):
+        sides = ("convtune", "fastest", "pytorch")
+        return {"pass": pass_, "seconds": dict(zip(sides, seconds, strict=True))}
+
+    rows = [row("forward", 2, 1, 8), row("forward", 2, 2, 1), row("backward_data", 4, 4, 8)]
+    assert plot.table_row("a", rows) == "| a | 3 | 2.00 | 2.00 |  | 2.00 | 1.59 | 0.50 | 1 |"
+    assert plot.drawing({"a": rows}).count("h0") == 3
 
 
 def test_the_gpu_script_goes_on_after_a_failure_and_stops_at_its_limit(tmp_path):
