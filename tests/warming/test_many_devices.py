@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from types import SimpleNamespace
 
 import pytest
@@ -209,15 +210,18 @@ def test_a_real_local_ray_with_a_worker_killed_midway(layers, tmp_path, cache_di
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as driver:
         while driver.poll() is None and len(batches(cache_dir)) < 2:
             time.sleep(0.01)
-        cluster = psutil.Process(driver.pid).children(recursive=True)
-        titles = {process: " ".join(process.cmdline()) for process in cluster}
-        sockets = [s for process in cluster for s in process.net_connections("tcp")]
+        titles, sockets = {}, []
+        for process in psutil.Process(driver.pid).children(recursive=True):
+            with suppress(psutil.NoSuchProcess):  # Ray starts some that soon end
+                titles[process] = " ".join(process.cmdline())
+                sockets += process.net_connections("tcp")
         (actor,) = (process for process, title in titles.items() if "ray::Server" in title)
         actor.kill()
         arrived = len(batches(cache_dir))
         printed, _ = driver.communicate(timeout=240)
     assert 2 <= arrived < 59
     assert (driver.returncode, json.loads(printed)["tuned"]) == (0, 60)
+    assert sockets
     assert {s.laddr.ip.removeprefix("::ffff:") for s in sockets} <= {"127.0.0.1", "::1"}
     assert not any("dashboard.py" in title for title in titles.values())
     x, w = random((30, 8, 10, 10), "float16"), random((8, 8, 3, 3), "float16")

@@ -101,7 +101,8 @@ def test_trouble_with_the_file_fails_nothing_and_overwrites_nothing(tmp_path, ta
     [
         (("groups=1", "groups=3"), "groups is 3"),
         (("x=1x2x8", "x=-1x-2x8"), "do not describe"),
-        (("x=1x2x8", f"x={2**50}x2x8"), "no call poses"),
+        (("x=1x2x8", f"x={2**50}x2x8"), "too large for any device"),
+        (("x=1x2x8 w=2x2x3", "x=1x2x8 w=2x-2x-3"), "no call poses"),
         (("stride=1", "stride=0"), "do not describe"),
         (('"problem"', '"problems"'), "did you mean 'problem'"),
     ],
