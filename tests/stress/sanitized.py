@@ -26,6 +26,7 @@ _FILES = (
     "native",
     "native_16_bits",
     "native_algebra",
+    "native_pointwise",
     "native_thin",
     "native_winograd",
     "spectral",

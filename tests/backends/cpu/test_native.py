@@ -70,6 +70,7 @@ def test_the_installation_built_them():
 def test_random_geometry(each_build, pass_, dtype):
     reached = set().union(*(check(random_case(seed, pass_, dtype)) for seed in range(500, 560)))
     lacking = set() if dtype == "bfloat16" and library.has_dot() else {"dot"}
+    lacking |= {"pointwise"} if dtype.endswith("16") else set()
     assert reached == set(library.METHODS) - lacking
 
 
@@ -159,6 +160,7 @@ def test_nothing_is_read_beyond_an_operand(pass_, order):
         from convtune.backends.base import Operands
         from convtune.backends.cpu.native import library
         from tests.backends.cpu.test_native import RUNNABLE, names_for, random_case
+        from tests.backends.cpu.test_native_pointwise import pointwise_case
         from tests.backends.cpu.test_native_thin import KINDS, thin_case
 
         def at_a_cliff(shape):
@@ -171,7 +173,7 @@ def test_nothing_is_read_beyond_an_operand(pass_, order):
 
         runs, backends.host().threads = 0, 6
         kinds = [random_case] * 60 + [partial(thin_case, kind) for kind in KINDS] * 6
-        for seed, draw in enumerate(kinds):
+        for seed, draw in enumerate(kinds + [pointwise_case] * 12):
             library.instructions = lambda: RUNNABLE[seed // 6 % len(RUNNABLE)]
             case = draw(seed, sys.argv[1], "float32")._replace(order=sys.argv[2])
             shapes = case.problem.shapes

@@ -12,7 +12,7 @@ import numpy as np
 
 from convtune.backends.base import Array, Launcher
 from convtune.backends.cpu import openmp
-from convtune.backends.cpu.native import depthwise, matrix, rows
+from convtune.backends.cpu.native import depthwise, matrix, pointwise, rows
 from convtune.backends.cpu.native.estimate import Work
 from convtune.backends.cpu.native.library import KERNELS, METHODS, CPacking, CTask, has_dot
 from convtune.backends.cpu.native.winograd import CELLS, decompose
@@ -81,6 +81,8 @@ def applies(method: str, task: Task) -> bool:
         return prod(task.stride) <= rows.MOST_PHASES
     if method == "matrix":
         return matrix.applies(task)
+    if method == "pointwise":
+        return pointwise.applies(task)
     if method == "dot":
         return task.stored == "bfloat16" and has_dot()
     if method in CELLS:
@@ -102,6 +104,8 @@ def block_of(method: str, task: Task) -> Shape:
     """Return the extent of the smallest tile. Neighbours in depth share Winograd's transforms."""
     if method == "rows":
         return rows.block(task)
+    if method == "pointwise":
+        return pointwise.block(task)
     if not (parts := decompose(method, task)):
         return (1, 1, 1, 1)
     samples, depth, height, width = (axis.period for axis in parts.axes)
@@ -110,9 +114,13 @@ def block_of(method: str, task: Task) -> Shape:
     return samples, depth, height, width
 
 
-def work_of(method: str, task: Task, frozen: bool) -> Work | rows.RowWork | matrix.MatrixWork:
+def work_of(
+    method: str, task: Task, frozen: bool
+) -> Work | rows.RowWork | matrix.MatrixWork | pointwise.PointwiseWork:
     if method == "matrix":
         return matrix.MatrixWork(task)
+    if method == "pointwise":
+        return pointwise.PointwiseWork(task)
     return rows.RowWork(task) if method == "rows" else Work(task, method, frozen)
 
 

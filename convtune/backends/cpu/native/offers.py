@@ -6,7 +6,7 @@ from functools import partial
 from math import prod
 
 from convtune.backends.cpu.cost import Option
-from convtune.backends.cpu.native import library, matrix, rows
+from convtune.backends.cpu.native import library, matrix, pointwise, rows
 from convtune.backends.cpu.native.candidate import (
     NativeCandidate,
     Parameters,
@@ -63,7 +63,7 @@ def _methods(task: Task, effort: str, frozen: bool) -> list[str]:
     methods = ["depthwise"] if task.groups > 1 else []
     if task.groups == 1 or task.channels * task.filters > 1:
         methods += ["direct", "dot"]
-    methods.append("matrix")
+    methods += ["matrix", "pointwise"]
     if rows.promising(task):
         methods.append("rows")
     methods = [method for method in methods if applies(method, task)]
@@ -103,6 +103,8 @@ def _variants(
             schedules = [(matrix.SAMPLES, True)]
         elif method == "rows":
             schedules = [(tile, True) for tile in rows.tiles(task, effort)]
+        elif method == "pointwise":
+            schedules = [(tile, True) for tile in pointwise.tiles(task, effort)]
         elif frozen:
             schedules = [(tile, True) for tile in _frozen_tiles(task, method, effort)]
         else:

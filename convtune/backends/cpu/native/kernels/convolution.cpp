@@ -9,6 +9,7 @@
 #include "dot.h"
 #endif
 #ifndef SIXTEEN_BITS
+#include "pointwise.h"
 #include "spectral.h"
 #endif
 
@@ -194,6 +195,11 @@ void with_convolution(const Task& task, char* workspace, Use use) {
         case ROWS: return use(RowConvolution(task, workspace));
         case MATRIX: return use(MatrixConvolution(task, workspace));
         case WINOGRAD: return use(Convolution<winograd::Winograd>(task, workspace));
+#ifndef SIXTEEN_BITS
+        case POINTWISE:
+            if (task.pass == BACKWARD_FILTER) return use(pointwise::Gradient(task, workspace));
+            return use(pointwise::Planes(task, workspace));
+#endif
 #ifdef __AVX512BF16__
         case DOT: return use(Convolution<Dot>(task, workspace));
 #endif

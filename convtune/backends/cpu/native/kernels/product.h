@@ -26,6 +26,12 @@ struct Product {
     Index segment_count;
     Index length, a_step, b_step, width;
     const Output* result = nullptr;  // if NARROW, it takes the place of c
+    bool cold_result = false;        // c is worth fetching while a block is summed
+    const Real* row_bias = nullptr;
+    Real row_alpha = 1;
+
+    // Gives each row a bias of its own. Alpha must then be applied with it, and not after it.
+    void bias_by_row(const Real* bias) { row_bias = bias, row_alpha = std::exchange(c.alpha, 1); }
 
     void write_to(const Sums& sums) { c = sums; }
     template <class Item>
@@ -98,10 +104,25 @@ struct Block {
         }
     }
 
+    template <class Kept>
+    INLINE void add_to_rows(Real alpha, const Real* bias, Kept kept) {
+        UNROLL for (int r = 0; r < Rows; r++) {
+            UNROLL for (Vector& sum : sums[r]) sum = alpha * sum + bias[kept(r) ? r : 0];
+        }
+    }
+
     INLINE void move(Index distance) {
         UNROLL for (int r = 0; r < Rows; r++) a[r] = pinned(a[r] + distance);
     }
 };
+
+template <int Vectors>
+INLINE void prefetch_result(const Product& p, const Row* rows, Index count) {
+    for (Index r = 0; r < count; r++) {
+        const Real* row = p.c.data + rows[r].c;
+        UNROLL for (Index at = 0; at < Vectors * LANES; at += LINE) prefetch(row + at);
+    }
+}
 
 // A block has from Least to Rows rows. The spare rows repeat the first and are not stored.
 template <bool Lanewise, bool Paired, int Least, int Rows, int Vectors>
@@ -117,8 +138,11 @@ INLINE void multiply_block(const Product& p, const Row* rows, Index count, Ahead
         block.sum(p);
         Output::buffer(p.c.data, p.c.z).put(block.sums, LANES, place, kept);
     } else {
+        if (!NARROW && p.cold_result) prefetch_result<Vectors>(p, rows, count);
         bool runs = p.a_step == 1 && p.length % block.UNROLLED == 0 && p.segment_count > 0;
         runs ? block.sum_runs(p, ahead) : block.sum(p);
+        if (!NARROW && p.row_bias)
+            block.add_to_rows(p.row_alpha, p.row_bias + (rows - p.rows), kept);
         const Index lanes = p.width - (Vectors - 1) * LANES;
         if (!NARROW) p.c.put(block.sums, lanes, place, kept);
         else if (p.result) p.result->put(block.sums, lanes, place, kept);
