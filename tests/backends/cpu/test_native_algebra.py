@@ -70,17 +70,20 @@ def suitable(name, shape, dtype):
 
 
 def assert_like_lapack(call, a, *others):
-    """Compare each matrix's results, to the tolerance times their largest finite value."""
     found = call(a, *others)
     with only(None):
-        expected = call(a, *others)
+        assert_alike(found, call(a, *others), a.dtype)
+
+
+def assert_alike(found, expected, dtype):
+    """Compare each matrix's results, to the tolerance times their largest finite value."""
     pairs = zip(*(x if isinstance(x, tuple) else (x,) for x in (found, expected)), strict=True)
     for ours, lapacks in pairs:
         assert (ours.dtype, ours.shape) == (lapacks.dtype, lapacks.shape)
         sizes = np.where(np.isfinite(lapacks), abs(lapacks), 0).astype(float)
         scale = sizes.max(tuple(range(1, sizes.ndim)), keepdims=True)
         scale = np.where(scale, scale, 1) if sizes.ndim > 1 else np.maximum(scale, 1)
-        tolerance = TOLERANCE[a.dtype.name]
+        tolerance = TOLERANCE[dtype.name]
         np.testing.assert_allclose(ours / scale, lapacks / scale, rtol=0, atol=tolerance)
 
 
@@ -141,18 +144,51 @@ def test_extreme_values_give_lapacks_results(doubts, name, dtype):
     assert_like_lapack(CALLS[name], a, b)
 
 
-@each_dtype
-@pytest.mark.parametrize("size", [2, 3, 5, 9])
-def test_small_integers_get_lapacks_pivots_signs_and_verdicts(doubts, size, dtype):
+def small_integers(size, dtype):
     a = np.random.default_rng(size).integers(-2, 3, (600, size, size)).astype(dtype)
     a[::4, -1], a[1::8] = a[::4, 0] - a[::4, 1], -a[1::8]  # singular ones, and negative zeros
+    return a
+
+
+def precise_qr(a, like):
+    """Return QR by reflections in long double, with the signs of the columns of ``like``."""
+    r = a.astype(np.longdouble)
+    q = np.zeros_like(r) + np.eye(a.shape[-1])
+    for k in range(a.shape[-1] - 1):
+        v = r[:, :, k : k + 1].copy()
+        v[:, :k] = 0
+        v[:, k] += np.copysign(np.sqrt((v * v).sum(1)), v[:, k])
+        v /= np.sqrt(np.maximum(v.mT @ v / 2, 1e-300))
+        q, r = q - q @ v @ v.mT, r - v @ (v.mT @ r)
+    signs = np.sign((q * like).sum(1, keepdims=True))
+    return (q * signs).astype(a.dtype), (r * signs.mT).astype(a.dtype)
+
+
+@each_dtype
+@pytest.mark.parametrize("size", [2, 3, 5, 9])
+def test_small_integers_get_lapacks_signs_in_qr(doubts, monkeypatch, size, dtype):
+    """On the nearly singular ones, some CPUs' LAPACK errs by most of the tolerance itself."""
+    a, run, masks = small_integers(size, dtype), matrices.run, []
+    with only(None):
+        q, r = linalg.qr(a)
+    monkeypatch.setattr(matrices, "run", lambda *a, **k: masks.append(run(*a, **k)) or masks[-1])
+    found = linalg.qr(a)
+    computed = ~masks[0].astype(bool)
+    q[computed], r[computed] = precise_qr(a[computed], q[computed])
+    assert computed.sum() > 100
+    assert_alike(found, (q, r), a.dtype)
+
+
+@each_dtype
+@pytest.mark.parametrize("size", [2, 3, 5, 9])
+def test_small_integers_get_lapacks_pivots_and_verdicts(doubts, size, dtype):
+    a = small_integers(size, dtype)
 
     def discrete():
         refused = np.isnan(linalg.inv(a, check=False)).all((1, 2))
         indefinite = np.isnan(linalg.cholesky(a @ a.mT, check=False)).all((1, 2))
         return refused, indefinite, linalg.slogdet(a).sign
 
-    assert_like_lapack(linalg.qr, a)
     found, (lu, _) = discrete(), linalg.lu_factor(a, check=False)
     with only(None):
         np.testing.assert_equal(found, discrete())

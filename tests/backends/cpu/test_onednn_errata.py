@@ -104,7 +104,7 @@ def test_a_volume_as_shallow_as_its_kernel(order):
 @pytest.mark.parametrize("pass_", PASSES)
 @pytest.mark.parametrize("far", [2**30, 2**32 + 1])
 def test_what_overflows_32_bits_is_not_offered(pass_, far):
-    near = problem(pass_, (2, 1, 9, 9), (1, 1, 9, 9), padding=4)
+    near = problem(pass_, (2, 16, 9, 9), (16, 16, 9, 9), padding=4)
     dilated = near._replace(dilation=(far, far), padding=((4 * far, 4 * far),) * 2)
     assert offered(near)
     assert offered(dilated) == offered(near._replace(stride=(far, 1))) == []
