@@ -26,7 +26,9 @@ class Depthwise {
 
     Depthwise(const Blocking& cut, Arena& arena, Ahead&)
         : cut(cut), task(cut.task), lines(arena.take<Segment>(task.kernel[1] * task.kernel[2])),
-          partial(arena.take(task.pass == BACKWARD_FILTER ? task.taps() * cut.plane : 0)) {}
+          partial(arena.take(task.pass == BACKWARD_FILTER ? task.taps() * cut.plane : 0)),
+          streams(1.0 * task.input[0] * (cut.source.cells + cut.target.cells) *
+                      cut.source.channels * sizeof(Element) > SHARED_CACHE) {}
 
     void pack(const Element* w, FilterPart part, Real* panel) {
         cut.filter.read(w, part, cut.panel(panel));
@@ -70,6 +72,7 @@ class Depthwise {
 
   private:
     static constexpr int MOST_TAPS = 7;
+    static constexpr Index SHARED_CACHE = 8 << 20;  // bytes. Below this, prefetching only costs
 
     // Evenly spaced positions of a row of the target, which read evenly spaced cells of the source.
     // A row has several runs if it is dilated, or in backward-data if it has a stride.
@@ -83,6 +86,7 @@ class Depthwise {
     const Task& task;
     Segment *lines, *lines_end;  // the source's rows that a row reads, each with its first tap
     Real* partial;
+    const bool streams;  // the arrays come from memory
     const Element *source, *dy;
     Output result;
     Box box;
@@ -212,6 +216,28 @@ class Depthwise {
         }
     }
 
+    // Once for each cache line of channels.
+    INLINE bool fetches_at(Index channel) const {
+        return streams && channel * sizeof(Element) % 64 == 0;
+    }
+
+    // A window takes one vector from each of its cells, and the CPU's own prefetcher cannot follow
+    // that. So it fetches the same part of cells that are further on.
+    template <int Cells>
+    static INLINE void fetch_later(const Element* cell, Index pitch) {
+        cell += max<Index>(Cells * pitch, 2048 / sizeof(Element));
+        UNROLL for (int i = 0; i < Cells; i++, cell += pitch) prefetch(cell = pinned(cell));
+    }
+
+    // Of the source, only the lowest rows are new. In backward-data those are listed first.
+    template <int Stride>
+    INLINE void fetch_rows(const Element* a, Index pitch, const Element* target, Index step) const {
+        const Index count = min<Index>(Stride, lines_end - lines);
+        const Segment* lowest = task.transposed() ? lines : lines_end - count;
+        for (Index i = 0; i < count; i++) fetch_later<WINDOW * Stride>(a + lowest[i].a, pitch);
+        fetch_later<WINDOW>(target, step);
+    }
+
     template <int Stride, bool Grouped>
     APART void convolve_run(const Run run, const Real* panel, const Output row) const {
         const Segment *const first_line = lines, *const last_line = lines_end;
@@ -220,6 +246,7 @@ class Depthwise {
         auto window = [&](auto vectors, Index w, Index at, Index lanes, const Element* a,
                           const Mask* masks) INLINED {
             const Index count = run.count - w;
+            if (fetches_at(at)) fetch_rows<Stride>(a, pitch, row.data + w * step + at, step);
             Vector sums[WINDOW][vectors] = {};
             with_taps<Stride>(run.taps, [&](auto taps) INLINED {
                 for (const Segment* line = first_line; line < last_line; line++) {
@@ -247,6 +274,7 @@ class Depthwise {
                           const Mask* masks) INLINED {
             const Index count = run.count - w;
             const Element* from = gradient + w * step + at;
+            if (fetches_at(at)) fetch_rows<Stride>(a, pitch, from, step);
             Vector factors[WINDOW];
             UNROLL for (int r = 0; r < WINDOW; r++, from += step)
                 factors[r] = r < count ? load(from = pinned(from), lanes) : Vector{};
