@@ -70,7 +70,8 @@ def test_the_installation_built_them():
 def test_random_geometry(each_build, pass_, dtype):
     reached = set().union(*(check(random_case(seed, pass_, dtype)) for seed in range(500, 560)))
     lacking = set() if dtype == "bfloat16" and library.has_dot() else {"dot"}
-    lacking |= {"pointwise"} if dtype.endswith("16") else set()
+    if dtype.endswith("16"):
+        lacking |= {"pointwise"} if pass_ == "backward_data" else {"pointwise", "unfolded"}
     assert reached == set(library.METHODS) - lacking
 
 
@@ -191,8 +192,8 @@ def test_nothing_is_read_beyond_an_operand(pass_, order):
 @pytest.mark.parametrize(
     ("layer", "expected"),
     [
-        ("3x3", {"direct", *CELLS}),
-        ("strided", {"direct", "winograd2", "winograd4", "winograd6"}),
+        ("3x3", {"direct", "unfolded", *CELLS}),
+        ("strided", {"direct", "unfolded", "winograd2", "winograd4", "winograd6"}),
         ("depthwise", {"depthwise", "rows"}),
     ],
 )

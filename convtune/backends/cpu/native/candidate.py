@@ -6,13 +6,13 @@ from ctypes import CDLL, byref
 from functools import partial
 from math import prod
 from operator import mod
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from convtune.backends.base import Array, Launcher
 from convtune.backends.cpu import openmp
-from convtune.backends.cpu.native import depthwise, matrix, pointwise, rows
+from convtune.backends.cpu.native import depthwise, matrix, pointwise, rows, unfolded
 from convtune.backends.cpu.native.estimate import Work
 from convtune.backends.cpu.native.library import KERNELS, METHODS, CPacking, CTask, has_dot
 from convtune.backends.cpu.native.winograd import CELLS, decompose
@@ -83,6 +83,8 @@ def applies(method: str, task: Task) -> bool:
         return matrix.applies(task)
     if method == "pointwise":
         return pointwise.applies(task)
+    if method == "unfolded":
+        return unfolded.applies(task)
     if method == "dot":
         return task.stored == "bfloat16" and has_dot()
     if method in CELLS:
@@ -114,14 +116,22 @@ def block_of(method: str, task: Task) -> Shape:
     return samples, depth, height, width
 
 
-def work_of(
-    method: str, task: Task, frozen: bool
-) -> Work | rows.RowWork | matrix.MatrixWork | pointwise.PointwiseWork:
-    if method == "matrix":
-        return matrix.MatrixWork(task)
-    if method == "pointwise":
-        return pointwise.PointwiseWork(task)
-    return rows.RowWork(task) if method == "rows" else Work(task, method, frozen)
+class Estimator(Protocol):
+    def seconds(
+        self, extent: Shape, position_parts: int, channel_parts: int, whole: bool
+    ) -> float: ...
+
+
+_OWN_WORK: dict[str, Callable[[Task], Estimator]] = {
+    "matrix": matrix.MatrixWork,
+    "pointwise": pointwise.PointwiseWork,
+    "rows": rows.RowWork,
+    "unfolded": unfolded.UnfoldedWork,
+}
+
+
+def work_of(method: str, task: Task, frozen: bool) -> Estimator:
+    return _OWN_WORK[method](task) if method in _OWN_WORK else Work(task, method, frozen)
 
 
 def rounds_partial_sums(task: Task, extent: Shape) -> bool:

@@ -124,7 +124,8 @@ class Work:
                 seconds += cost.streaming(written) * (2 if self._depthwise else 1)
         else:  # each block of vectors is transposed
             seconds = vectors * self._move * (2 if self._depthwise else 1.5)
-        patch_bytes = patch * self._read // self._groups * self._vector
+        touched = min(patch, prod(extent) * self._taps)  # a stride may step over the rest
+        patch_bytes = touched * self._read // self._groups * self._vector
         if not self._depthwise:  # each block of target channels reads the patch again
             seconds += source * self._groups / patch * blocks * cost.streaming(patch_bytes)
         return seconds

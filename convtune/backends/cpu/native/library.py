@@ -16,7 +16,7 @@ from convtune.backends.cpu.native.build import DOT, FOLDER, INSTRUCTIONS, file_n
 from convtune.backends.cpu.native.winograd import CELLS
 
 # ``Method`` of kernels/task.h.
-KERNELS = ("direct", "depthwise", "winograd", "dot", "rows", "matrix", "pointwise")
+KERNELS = ("direct", "depthwise", "winograd", "dot", "rows", "matrix", "pointwise", "unfolded")
 METHODS = (*[kernel for kernel in KERNELS if kernel != "winograd"], *CELLS)
 _AXES = c_int64 * 4
 # The task, followed by the arguments of a ``Launcher``.

@@ -6,7 +6,7 @@ from functools import partial
 from math import prod
 
 from convtune.backends.cpu.cost import Option
-from convtune.backends.cpu.native import library, matrix, pointwise, rows
+from convtune.backends.cpu.native import library, matrix, pointwise, rows, unfolded
 from convtune.backends.cpu.native.candidate import (
     NativeCandidate,
     Parameters,
@@ -31,6 +31,7 @@ WAKE_COST = 400_000
 _CORE_CACHE = 2**19  # the bytes of a core's cache that a tile may fill
 _SMALL_FILTER = 2**13  # elements, which about one panel holds
 _BLOCK = 64  # target channels that are held at a time
+_OWN_TILES = {"pointwise": pointwise.tiles, "rows": rows.tiles, "unfolded": unfolded.tiles}
 
 
 def build(problem: Problem, name: str, threads: int) -> NativeCandidate:
@@ -66,6 +67,8 @@ def _methods(task: Task, effort: str, frozen: bool) -> list[str]:
     methods += ["matrix", "pointwise"]
     if rows.promising(task):
         methods.append("rows")
+    if unfolded.promising(task):
+        methods.append("unfolded")
     methods = [method for method in methods if applies(method, task)]
     # The transforms must be small beside the products that they save.
     fewer = min(task.channels, task.filters)
@@ -101,10 +104,8 @@ def _variants(
     for split in divisions:
         if method == "matrix":
             schedules = [(matrix.SAMPLES, True)]
-        elif method == "rows":
-            schedules = [(tile, True) for tile in rows.tiles(task, effort)]
-        elif method == "pointwise":
-            schedules = [(tile, True) for tile in pointwise.tiles(task, effort)]
+        elif method in _OWN_TILES:
+            schedules = [(tile, True) for tile in _OWN_TILES[method](task, effort)]
         elif frozen:
             schedules = [(tile, True) for tile in _frozen_tiles(task, method, effort)]
         else:

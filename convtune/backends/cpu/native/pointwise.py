@@ -10,11 +10,19 @@ _MOST_TERMS = 512
 _HELD = cost.CORE_CACHE // 2  # bytes of dy that a core's cache holds beside the rest
 
 
+def is_plain(task: Task) -> bool:
+    """Tell whether the layer is one matrix product, of x as it lies."""
+    each_cell = task.unit_stride and not any(task.before) and task.input == task.output
+    return task.taps == task.groups == 1 and each_cell
+
+
+def writes_in_place(task: Task) -> bool:
+    """Tell whether these products would write a result that ``direct`` has to transpose."""
+    return (task.pass_ == BACKWARD_FILTER or not task.channels_last) and not task.converts
+
+
 def applies(task: Task) -> bool:
-    """Tell whether this is a plain 1x1 layer whose result ``direct`` would have to transpose."""
-    plain = task.taps == task.groups == 1 and task.unit_stride and not any(task.before)
-    transposes = task.pass_ == BACKWARD_FILTER or not task.channels_last
-    return plain and task.input == task.output and transposes and not task.converts
+    return is_plain(task) and writes_in_place(task)
 
 
 def block(task: Task) -> Shape:
@@ -37,7 +45,7 @@ class PointwiseWork:
 
     def seconds(self, extent: Shape, position_parts: int, channel_parts: int, whole: bool) -> float:
         task, (size, multiply, move) = self._task, cost.vectors()
-        samples, cells = task.input[0], task.input[3]
+        samples, cells = task.input[0], prod(task.input[1:])
         if self._sums:
             results, rows, columns, terms = 1, task.filters, task.channels, samples * cells
             panels = prod(map(ceil_div, task.tiled, extent))
@@ -54,7 +62,8 @@ class PointwiseWork:
         copies *= ceil_div(channel_parts, strips if self._sums else 1)
         stores = rows * (panels + self._sums * 2 * (position_parts - 1)) * move
         work = results * vectors * (products + copies + stores)
-        work += cost.streaming(task.activation_bytes) * 0.7
+        # A few rows are too little arithmetic to hide the waits for the next panel.
+        work += cost.streaming(task.activation_bytes) * (0.7 + 2 / rows)
         work += cost.streaming(task.filter_size * task.dtype.itemsize) * results
         threads = position_parts * channel_parts
         pieces = min(position_parts, panels) if self._sums else results

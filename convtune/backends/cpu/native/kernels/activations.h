@@ -26,6 +26,7 @@ class Activations {
     const Index channels, cells;
     const bool adjacent;  // each position's channels lie together, so kernels can work in place
 
+    Box whole() const { return {{}, {shape[0], shape[1], shape[2], shape[3]}}; }
     bool has(int axis, Index at) const { return at >= 0 && at < shape[axis]; }
     bool holds(const Box& box) const { return clipped(box).positions() == box.positions(); }
 

@@ -1,6 +1,7 @@
 // The loops over tiles, blocks and chunks that all methods share, and their threads.
 #include "depthwise.h"
 #include "direct.h"
+#include "folded.h"
 #include "matrix.h"
 #include "rows.h"
 #include "team.h"
@@ -195,7 +196,10 @@ void with_convolution(const Task& task, char* workspace, Use use) {
         case ROWS: return use(RowConvolution(task, workspace));
         case MATRIX: return use(MatrixConvolution(task, workspace));
         case WINOGRAD: return use(Convolution<winograd::Winograd>(task, workspace));
+        case UNFOLDED:
+            if (task.transposed()) return use(FoldedConvolution(task, workspace));
 #ifndef SIXTEEN_BITS
+            [[fallthrough]];
         case POINTWISE:
             if (task.pass == BACKWARD_FILTER) return use(pointwise::Gradient(task, workspace));
             return use(pointwise::Planes(task, workspace));

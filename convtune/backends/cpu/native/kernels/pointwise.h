@@ -2,17 +2,18 @@
 //
 // `Direct` fills its vectors with filters, or in backward-data with channels. Where the result has
 // another axis innermost, it must transpose. These two classes write the result from the registers
-// instead, use one operand where it lies, and copy the other a panel at a time.
+// instead, use one operand where it lies, and copy the other a panel at a time. They also serve the
+// method UNFOLDED, which makes a 1x1 layer of any other by copying the windows of x into panels.
 #pragma once
 
 #include "activations.h"
 #include "product.h"
 #include "team.h"
+#include "unfolding.h"
 
 namespace pointwise {
 
-constexpr Index WIDTH = MOST_VECTORS * LANES;  // of a panel
-constexpr Index MOST_TERMS = 512;              // in a panel
+constexpr Index MOST_TERMS = 512;  // in a panel
 
 // Divides a result into strips of columns and slices of rows, so that each thread has several
 // pieces and a slow core can leave some to the others.
@@ -59,8 +60,9 @@ INLINE void list_rows(Row* list, Range rows, Index a_step, Index c_step) {
 class Planes {
   public:
     Planes(const Task& task, char* workspace)
-        : task(task), memory{workspace}, cells(task.input[3]), terms(task.source_channels()),
-          chunks(ceil_div(terms, MOST_TERMS)),
+        : task(task), memory{workspace}, source(task.source_shape(), task.source_channels(), false),
+          cells(task.output[1] * task.output[2] * task.output[3]), taps(task.taps()),
+          chunks(ceil_div(source.channels, max<Index>(1, MOST_TERMS / taps))),
           pieces(task, task.target_channels(), cells, task.input[0], 96),
           strips(task.input[0] * pieces.strips) {
         team.reserve(*this, task, memory);
@@ -84,19 +86,22 @@ class Planes {
         Index strip = -1, slice = -1;  // that the panel and the rows are for
 
         Worker(const Planes& owner, Arena& arena)
-            : panel(arena.take(ceil_div(owner.terms, owner.chunks) * WIDTH)),
+            : panel(arena.take(ceil_div(owner.source.channels, owner.chunks) * owner.taps,
+                               PANEL_WIDTH)),
               rows(arena.take<Row>(owner.pieces.most_rows())) {}
     };
 
     const Task& task;
     Arena memory;
-    const Index cells, terms, chunks;
+    const Activations source;
+    const Index cells, taps;
+    const Index chunks;  // of the source's channels, each of which makes a panel
     const Pieces pieces;
     const Index strips;  // of all samples
     Team<Worker> team;
 
     // From one row of the result to the next, and from one term to the next, in w.
-    Index row_step() const { return task.transposed() ? 1 : task.channels; }
+    Index row_step() const { return task.transposed() ? 1 : task.channels * taps; }
     Index term_step() const { return task.transposed() ? task.channels : 1; }
 
     void multiply_piece(const Operands& operands, Worker& worker, Index strip, Index slice) const {
@@ -106,13 +111,13 @@ class Planes {
             list_rows(worker.rows, rows, row_step(), cells);
         const bool packed = std::exchange(worker.strip, strip) == strip && chunks == 1;
         const Index sample = strip / pieces.strips;
-        const Real* source = operands.first + sample * terms * cells + columns.first;
         const Output result = operands.result.from(sample * pieces.rows * cells + columns.first, 0);
         for (Index chunk = 0; chunk < chunks; chunk++) {
-            const Range own = share(terms, chunks, chunk);
-            if (!packed) read_panel(source + own.first * cells, own.count, columns.count, worker);
-            multiply_panel(operands.second, worker, own, rows, columns.count,
-                           result.term(chunk == 0, chunk == chunks - 1));
+            const Range own = share(source.channels, chunks, chunk);
+            const Index first = (sample * source.channels + own.first) * source.cells;
+            if (!packed) read_panel(operands.first + first, own.count, columns, worker.panel);
+            multiply_panel(operands.second, worker, {own.first * taps, own.count * taps}, rows,
+                           columns.count, result.term(chunk == 0, chunk == chunks - 1));
         }
         if (follows(result.activation))
             activate(result.activation,
@@ -131,13 +136,11 @@ class Planes {
         multiply<false>(product, ahead);
     }
 
-    // The CPU's own prefetcher cannot follow so many rows, so this fetches the next strip.
-    void read_panel(const Real* from, Index count, Index columns, Worker& worker) const {
-        const Index width = round_up(columns, LANES), step = cells;
-        for (Real* to = worker.panel; count > 0; count--, from += step, to += width) {
-            read_channels(from, columns, to);
-            UNROLL for (Index at = 0; at < WIDTH; at += LINE) prefetch(from + WIDTH + at);
-        }
+    void read_panel(const Real* planes, Index channels, Range columns, Real* panel) const {
+        if (task.method == POINTWISE)
+            return copy_panel(planes + columns.first, channels, cells, columns.count, panel);
+        Unfolding(task, source.whole(), channels)
+            .unfold_transposed(planes, columns, {panel, round_up(columns.count, LANES)});
     }
 };
 
@@ -146,8 +149,9 @@ class Gradient {
   public:
     Gradient(const Task& task, char* workspace)
         : task(task), memory{workspace}, x(task.input, task.channels, task.channels_last),
-          size(task.filters * task.channels), parts(count_parts()),
-          pieces(task, task.filters, task.channels, parts, task.tiles() > parts ? 384 : 96),
+          dy(task.output, task.filters, task.channels_last), length(task.channels * task.taps()),
+          size(task.filters * length), parts(count_parts()),
+          pieces(task, task.filters, length, parts, task.tiles() > parts ? 384 : 96),
           bands(min(pieces.strips, ceil_div(pieces.wanted, parts * pieces.slices))),
           partial(memory.take(size, parts - 1)) {
         team.reserve(*this, task, memory);
@@ -178,15 +182,15 @@ class Gradient {
         Index packed = -1;  // the tile and strip that the panel holds
 
         Worker(const Gradient& owner, Arena& arena)
-            : panel(arena.take(owner.task.tile_at(0).positions() * WIDTH)),
+            : panel(arena.take(owner.task.tile_at(0).positions() * PANEL_WIDTH)),
               rows(arena.take<Row>(owner.pieces.most_rows())),
               samples(arena.take<Segment>(owner.task.tile[0])) {}
     };
 
     const Task& task;
     Arena memory;
-    const Activations x;
-    const Index size;
+    const Activations x, dy;
+    const Index length, size;  // of one filter, and of dw
     const Index parts;  // each sums its own tiles: the first in dw, and the others in `partial`
     const Pieces pieces;
     const Index bands;  // of neighbouring strips, which find a tile of dy in the core's cache
@@ -205,7 +209,7 @@ class Gradient {
         const Range rows = pieces.slice(slice), tiles = share(task.tiles(), parts, part);
         const Range strips = share(pieces.strips, bands, band);
         if (rows.count == 0) return;
-        list_rows(worker.rows, rows, x.adjacent ? 1 : x.cells, task.channels);
+        list_rows(worker.rows, rows, dy.adjacent ? 1 : dy.cells, length);
         Output dw = operands.result;
         if (part > 0) dw = {partial + (part - 1) * size, nullptr, nullptr, dw.alpha};
         for (Index tile = 0; tile < tiles.count; tile++)
@@ -218,18 +222,25 @@ class Gradient {
                   const Output& dw) const {
         const Box box = task.tile_at(tile);
         const Range columns = pieces.strip(strip);
-        const Index width = round_up(columns.count, LANES), step = x.adjacent ? task.filters : 1;
+        const Index width = round_up(columns.count, LANES), step = dy.adjacent ? task.filters : 1;
         if (Index own = tile * pieces.strips + strip; std::exchange(worker.packed, own) != own)
-            x.read(operands.first, box, columns, {worker.panel, width});
+            read_panel(operands.first, box, columns, {worker.panel, width});
+        const Index cells = box.positions() / box.size[0];  // are one run in each sample
         for (Index n = 0; n < box.size[0]; n++)
-            worker.samples[n] = {n * x.cells * task.filters, n * box.size[3] * width};
-        const Index start = box.start[0] * x.cells * task.filters + box.start[3] * step;
+            worker.samples[n] = {n * dy.cells * task.filters, n * cells * width};
+        const Index first = dy.offset(0, box.start[1], box.start[2], box.start[3]) / task.filters;
+        const Index start = box.start[0] * dy.cells * task.filters + first * step;
         Product product{operands.second + start, worker.panel, dw.from(columns.first, 0),
-                        worker.rows, rows, worker.samples, box.size[0], box.size[3], step, width,
+                        worker.rows, rows, worker.samples, box.size[0], cells, step, width,
                         columns.count};
         product.cold_result = true;
         Ahead ahead;
         multiply<false>(product, ahead);
+    }
+
+    void read_panel(const Real* data, const Box& box, Range columns, Patch panel) const {
+        if (task.method == POINTWISE) return x.read(data, box, columns, panel);
+        Unfolding(task, x.whole(), task.channels).unfold(data, box, columns, panel);
     }
 
     void add_parts(Real* dw, Index first, Index end) const {

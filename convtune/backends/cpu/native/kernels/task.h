@@ -9,7 +9,7 @@
 
 constexpr int AXES = 4;
 enum Pass : Index { FORWARD, BACKWARD_DATA, BACKWARD_FILTER };
-enum Method : Index { DIRECT, DEPTHWISE, WINOGRAD, DOT, ROWS, MATRIX, POINTWISE };
+enum Method : Index { DIRECT, DEPTHWISE, WINOGRAD, DOT, ROWS, MATRIX, POINTWISE, UNFOLDED };
 
 struct Box {
     Index start[AXES], size[AXES];

@@ -58,17 +58,21 @@ inline void read_strip(const Element* data, Strip strip, Cursor to) {
 }
 
 inline void write_strip(Output output, Strip strip, Cursor from, Vector bias) {
+    const Real alpha = std::exchange(output.alpha, 1);
+    output.bias = nullptr;
     for (Index at = 0; at < strip.count; at += LANES) {
         Index count = min(LANES, strip.count - at), offset = strip.offset + at;
-        Vector block[LANES] = {};
+        Vector block[LANES] = {}, rows[LANES][1];
         from.each(count, [&](Index i, Real* place) {
-            block[i] = output.alpha * load(place) + bias;
+            block[i] = alpha * load(place) + bias;
         });
         transpose(block);
-        UNROLL for (Index lane = 0; lane < LANES; lane++, offset += strip.lane_step) {
-            if (lane < strip.lanes) output.put(offset, block[lane], count);
-            prefetch(output.data + offset + AHEAD);
-        }
+        auto place = [&](int lane) INLINED { return offset + lane * strip.lane_step; };
+        UNROLL for (Index lane = 0; lane < LANES; lane++)
+            rows[lane][0] = block[lane], prefetch(output.data + place(lane) + AHEAD);
+        if (count == LANES && strip.lanes == LANES)
+            output.put(rows, LANES, place, [](int) INLINED { return true; });
+        else output.put(rows, count, place, [&](int lane) INLINED { return lane < strip.lanes; });
     }
 }
 
@@ -77,6 +81,18 @@ INLINE void read_channels(const Element* from, Index count, Real* to) {
     Index at = 0;
     for (; at + LANES <= count; at += LANES) store(to + at, load(from + at, LANES));
     if (at < count) store(to + at, load(from + at, count - at));
+}
+
+constexpr Index PANEL_WIDTH = MOST_VECTORS * LANES;
+
+// Copies a few columns of a matrix, in whole vectors. The CPU's own prefetcher cannot follow so
+// many rows, so this also fetches the columns that come next.
+inline void copy_panel(const Element* from, Index rows, Index step, Index columns, Real* to) {
+    const Index width = round_up(columns, LANES);
+    for (; rows > 0; rows--, from += step, to += width) {
+        read_channels(from, columns, to);
+        UNROLL for (Index at = 0; at < PANEL_WIDTH; at += LINE) prefetch(from + PANEL_WIDTH + at);
+    }
 }
 
 INLINE void write_channels(const Output& output, Index offset, Index first, Index count,

@@ -1,0 +1,75 @@
+"""Which tasks are worth treating as a matrix of windows, and how long that should take.
+
+Backward-data is kernels/folded.h. The other passes are the products of kernels/pointwise.h.
+"""
+
+from math import prod
+
+from convtune.backends.cpu import cost
+from convtune.backends.cpu.native import pointwise
+from convtune.backends.cpu.task import Task, ceil_div
+from convtune.core.problem import BACKWARD_DATA, FORWARD, Shape
+
+_MOST_TERMS = 128
+
+
+def applies(task: Task) -> bool:
+    if task.groups > 1 or task.flips or pointwise.is_plain(task):
+        return False
+    return task.pass_ == BACKWARD_DATA or pointwise.writes_in_place(task)
+
+
+def promising(task: Task) -> bool:
+    """Tell whether the filters are enough to repay the moving of each window."""
+    return task.filters >= 16
+
+
+def tiles(task: Task, effort: str) -> list[int]:
+    """Return tile sizes, the likeliest first."""
+    if task.pass_ != BACKWARD_DATA:
+        return pointwise.tiles(task, effort)
+    tile = 256 << min(prod(task.stride).bit_length() - 1, 16)
+    return [tile, tile * 4] + [tile // 4, tile * 16] * (effort == "exhaustive")
+
+
+class UnfoldedWork:
+    def __init__(self, task: Task) -> None:
+        self._task, self._length = task, task.channels * task.taps
+        size, self._multiply, self._move = cost.vectors()
+        self._lanes = size // task.dtype.itemsize
+
+    def seconds(self, extent: Shape, position_parts: int, channel_parts: int, whole: bool) -> float:
+        if self._task.pass_ == BACKWARD_DATA:
+            return self._folding(extent, position_parts * channel_parts, channel_parts)
+        task = self._task._replace(input=self._task.output, channels=self._length)
+        moving = self._moving(prod(task.output)) / (position_parts * channel_parts)
+        product = pointwise.PointwiseWork(task._replace(kernel=(1, 1, 1, 1)))
+        return moving + product.seconds(extent, position_parts, channel_parts, whole)
+
+    def _moving(self, windows: int) -> float:
+        """Return the seconds to fold or unfold so many windows."""
+        task = self._task
+        if task.pass_ == FORWARD:  # positions are copied, a vector at a time where they are close
+            return windows * self._length * cost.ELEMENT * (0.4 if task.stride[3] <= 2 else 0.7)
+        run = task.kernel[3] if task.dilation[3] == 1 else 1
+        run *= task.channels if task.channels_last else 1
+        vectors, rest = divmod(run, self._lanes)
+        each = cost.STEP / 2 + vectors * self._move + rest * cost.ELEMENT
+        return windows * self._length / run * each
+
+    def _folding(self, extent: Shape, threads: int, channel_parts: int) -> float:
+        task, lanes = self._task, self._lanes
+        tiles = prod(map(ceil_div, task.tiled, extent))
+        windows = prod(map(min, task.output_extent(extent), task.output))
+        vectors, terms = ceil_div(self._length, lanes), task.filters
+        width = min(vectors, cost.vectors().size // 16)
+        products = windows * vectors * terms * self._multiply * (1 + 2 / width)
+        moves: float = vectors * (terms + windows * ceil_div(terms, _MOST_TERMS))
+        moves += windows * ceil_div(terms, lanes) * channel_parts * (2 - task.channels_last)
+        moves += 2 * prod(extent) * task.channels / min(lanes, max(extent[3], task.channels))
+        work = products + moves * self._move + self._moving(windows)
+        work += cost.streaming(task.filter_size * task.dtype.itemsize)
+        work = tiles * work + cost.streaming(task.activation_bytes)
+        sliced = task.channels % lanes == 0 or not task.channels_last
+        shares = tiles * (min(channel_parts, task.channels) if sliced else 1)
+        return 3 * cost.CALL + cost.shared(work, shares, threads)
