@@ -15,9 +15,10 @@ class Depthwise {
 
     // `in_place` of depthwise.py must agree.
     static bool serves(const Task& task) {
-        Index taps = task.kernel[3], stride = task.stride[3];
-        bool odd = taps % 2 && taps > 1 && task.dilation[3] == 1;
-        return task.channels_last && taps <= MOST_TAPS && (stride == 1 || (stride == 2 && odd));
+        const Index taps = task.kernel[3], stride = task.stride[3];
+        const bool phased = task.channels == 1 && task.dilation[3] == 1 && stride > 1 &&
+                            stride <= min(taps, MOST_PHASES) && taps <= stride * MOST_TAPS;
+        return task.channels_last && (slides_whole(task) || phased);
     }
 
     static Index planes(const Task& task) { return task.taps(); }
@@ -72,6 +73,9 @@ class Depthwise {
 
   private:
     static constexpr int MOST_TAPS = 7;
+    // In place of a stride: a row of taps is cut into phases, the taps that are a stride apart.
+    static constexpr int PHASED = 0;
+    static constexpr Index MOST_PHASES = 8;
     static constexpr Index SHARED_CACHE = 8 << 20;  // bytes. Below this, prefetching only costs
 
     // Evenly spaced positions of a row of the target, which read evenly spaced cells of the source.
@@ -80,6 +84,13 @@ class Depthwise {
         Index start, count, spacing;
         Index first_cell, cell_spacing;
         Index first_tap, tap_step, taps;  // in a panel, and in the order of the cells
+    };
+
+    // What a run's inner loops need, as a copy that the compiler can keep in registers.
+    struct Reading {
+        const Segment *first, *end;  // the lines
+        Index pitch;                 // between cells
+        Index taps, longer;          // in a phase, and the phases that have one more
     };
 
     const Blocking& cut;
@@ -92,13 +103,21 @@ class Depthwise {
     Box box;
     Range targets;
 
+    static bool slides_whole(const Task& task) {
+        const Index taps = task.kernel[3], stride = task.stride[3];
+        const bool odd = taps % 2 && taps > 1 && task.dilation[3] == 1;
+        return taps <= MOST_TAPS && (stride == 1 || (stride == 2 && odd));
+    }
+
     template <class Pick>
     auto choose(Pick pick) const -> decltype(pick(Constant<1>(), std::true_type())) {
         auto with = [&](auto stride) {
             if (task.channels > 1) return pick(stride, std::true_type());
             return pick(stride, std::false_type());
         };
-        return task.stride[3] == 1 || task.transposed() ? with(Constant<1>()) : with(Constant<2>());
+        if (task.stride[3] == 1 || task.transposed()) return with(Constant<1>());
+        if (slides_whole(task)) return with(Constant<2>());
+        return pick(Constant<PHASED>(), std::false_type());
     }
 
     // In backward-data a group's filters are the source channels, and its channels the lanes.
@@ -135,9 +154,10 @@ class Depthwise {
         Index last = taps - 1;
         if (task.stride[3] == 1)
             return {start, count, gap, start + before - last * gap, gap, last * step, -step, taps};
-        last -= (start + before) & 1;
-        return {start, ceil_div(left, 2), 2, (start + before - last) / 2, 1,
-                last * step, -2 * step, last / 2 + 1};
+        const Index stride = task.stride[3], cell = -floor_div(last - start - before, stride);
+        last = start + before - cell * stride;
+        return {start, ceil_div(left, stride), stride, cell, 1,
+                last * step, -stride * step, last / stride + 1};
     }
 
     // Returns the source's cell that a tap reads. In backward-data it may read none.
@@ -168,25 +188,46 @@ class Depthwise {
         with_constant<Stride == 1 ? 1 : 3, MOST_TAPS, Stride>(taps, use);
     }
 
+    // The masks of one window's cells. Those of the padding are empty.
+    template <int Cells>
+    INLINE void fill_masks(Mask* masks, Index lanes, Index first, Index gap, Index cells) const {
+        std::fill_n(masks, Cells, first_lanes(lanes));
+        for (Index i = 0; i < cells && first + i * gap < 0; i++) masks[i] = Mask{};
+        for (Index i = cells - 1; i >= 0 && first + i * gap >= cut.source.shape[3]; i--)
+            masks[i] = Mask{};
+    }
+
+    template <int Stride>
+    INLINE Index count_phases() const { return Stride == PHASED ? task.stride[3] : 1; }
+
+    template <int Stride, class Visit>
+    INLINE void each_phase(Visit visit) const {
+        if constexpr (Stride != PHASED) visit(0);
+        else for (Index phase = 0; phase < task.stride[3]; phase++) visit(phase);
+    }
+
+    static constexpr int cells_of(int stride, int taps = MOST_TAPS) {
+        return (WINDOW - 1) * max(stride, 1) + taps;
+    }
+
     // Calls visit(vectors, position, channel, lanes, first cell, masks) for each window of a run
-    // and each vector of channels, or pair of them. The padding's cells have empty masks.
+    // and each vector of channels, or pair of them.
     template <int Stride, bool Pairs, class Visit>
     INLINE void each_window(const Run& run, Visit visit) const {
-        constexpr Index CELLS = (WINDOW - 1) * Stride + MOST_TAPS;
-        const Index channels = targets.count, width = cut.source.shape[3], gap = run.cell_spacing;
+        constexpr int CELLS = cells_of(Stride);
+        const Index phases = count_phases<Stride>();
+        const Index channels = targets.count, gap = run.cell_spacing * phases;
+        const Index cells = cells_of(Stride, ceil_div(run.taps, phases));
         for (Index w = 0; w < run.count; w += WINDOW) {
-            const Index first = run.first_cell + w * Stride * gap;
-            const Index cells = (WINDOW - 1) * Stride + run.taps;
+            const Index first = run.first_cell + w * max(Stride, 1) * gap;
             const Element* cell = source + first * cut.source.channels;
-            Mask masks[CELLS];
+            Mask masks[CELLS * (Stride == PHASED ? MOST_PHASES : 1)];
             for (Index at = 0; at < channels; at += LANES) {
                 const Index lanes = min(LANES, channels - at);
-                if (at == 0 || lanes < LANES) {
-                    std::fill_n(masks, CELLS, first_lanes(lanes));
-                    for (Index i = 0; i < cells && first + i * gap < 0; i++) masks[i] = Mask{};
-                    for (Index i = cells - 1; i >= 0 && first + i * gap >= width; i--)
-                        masks[i] = Mask{};
-                }
+                if (at == 0 || lanes < LANES)
+                    each_phase<Stride>([&](Index phase) INLINED {
+                        fill_masks<CELLS>(masks + phase * CELLS, lanes, first + phase, gap, cells);
+                    });
                 if constexpr (Pairs)
                     if (at + 2 * LANES <= channels) {
                         visit(Constant<2>(), w, at, LANES, cell + at, masks), at += LANES;
@@ -216,6 +257,34 @@ class Depthwise {
         }
     }
 
+    template <int Stride>
+    INLINE Reading reading(const Run& run) const {
+        const Index pitch = run.cell_spacing * cut.source.channels;
+        const Index count = count_phases<Stride>();
+        return {lines, lines_end, pitch, run.taps / count, run.taps % count};
+    }
+
+    // Calls use(stride, taps, read, first tap in the panel, step to the next) for the taps that
+    // slide together, in each line and for each source channel.
+    template <int Stride, bool Grouped, class Number, class Use>
+    INLINE void each_slide(const Run& run, Reading own, const Element* a, const Mask* masks,
+                           Number* panel, Use use) const {
+        constexpr int STRIDE = max(Stride, 1);
+        const Index phases = count_phases<Stride>();
+        each_phase<Stride>([&](Index phase) INLINED {
+            with_taps<STRIDE>(own.taps + (phase < own.longer), [&](auto taps) INLINED {
+                for (const Segment* line = own.first; line < own.end; line++) {
+                    Number* b = panel + run.first_tap + phase * run.tap_step + line->b;
+                    each_channel<cells_of(Stride, taps), Grouped>(
+                        a + line->a + phase * own.pitch, own.pitch * phases,
+                        masks + phase * cells_of(Stride), [&](auto read, Index row) INLINED {
+                            use(Constant<STRIDE>(), taps, read, b + row, run.tap_step * phases);
+                        });
+                }
+            });
+        });
+    }
+
     // Once for each cache line of channels.
     INLINE bool fetches_at(Index channel) const {
         return streams && channel * sizeof(Element) % 64 == 0;
@@ -223,40 +292,36 @@ class Depthwise {
 
     // A window takes one vector from each of its cells, and the CPU's own prefetcher cannot follow
     // that. So it fetches the same part of cells that are further on.
-    template <int Cells>
-    static INLINE void fetch_later(const Element* cell, Index pitch) {
-        cell += max<Index>(Cells * pitch, 2048 / sizeof(Element));
-        UNROLL for (int i = 0; i < Cells; i++, cell += pitch) prefetch(cell = pinned(cell));
+    static INLINE void fetch_later(const Element* cell, Index cells, Index pitch) {
+        cell += max<Index>(cells * pitch, 2048 / sizeof(Element));
+        for (; cells > 0; cells -= WINDOW) {
+            UNROLL for (int i = 0; i < WINDOW; i++, cell += pitch) prefetch(cell = pinned(cell));
+        }
     }
 
     // Of the source, only the lowest rows are new. In backward-data those are listed first.
     template <int Stride>
     INLINE void fetch_rows(const Element* a, Index pitch, const Element* target, Index step) const {
-        const Index count = min<Index>(Stride, lines_end - lines);
+        const Index stride = Stride == PHASED ? task.stride[3] : Stride;
+        const Index count = min<Index>(stride, lines_end - lines);
         const Segment* lowest = task.transposed() ? lines : lines_end - count;
-        for (Index i = 0; i < count; i++) fetch_later<WINDOW * Stride>(a + lowest[i].a, pitch);
-        fetch_later<WINDOW>(target, step);
+        for (Index i = 0; i < count; i++) fetch_later(a + lowest[i].a, WINDOW * stride, pitch);
+        fetch_later(target, WINDOW, step);
     }
 
     template <int Stride, bool Grouped>
     APART void convolve_run(const Run run, const Real* panel, const Output row) const {
-        const Segment *const first_line = lines, *const last_line = lines_end;
-        const Index pitch = run.cell_spacing * cut.source.channels;
+        const Reading own = reading<Stride>(run);
         Index step = run.spacing * cut.target.channels;
         auto window = [&](auto vectors, Index w, Index at, Index lanes, const Element* a,
                           const Mask* masks) INLINED {
             const Index count = run.count - w;
-            if (fetches_at(at)) fetch_rows<Stride>(a, pitch, row.data + w * step + at, step);
+            if (fetches_at(at)) fetch_rows<Stride>(a, own.pitch, row.data + w * step + at, step);
             Vector sums[WINDOW][vectors] = {};
-            with_taps<Stride>(run.taps, [&](auto taps) INLINED {
-                for (const Segment* line = first_line; line < last_line; line++) {
-                    const Real* b = panel + run.first_tap + at + line->b;
-                    each_channel<(WINDOW - 1) * Stride + taps, Grouped>(
-                        a + line->a, pitch, masks, [&](auto read, Index own) INLINED {
-                            slide<taps, Stride>(sums, b + own, run.tap_step, count, read);
-                        });
-                }
-            });
+            auto add = [&](auto stride, auto taps, auto read, auto* b, Index b_step) INLINED {
+                slide<taps, stride>(sums, b, b_step, count, read);
+            };
+            each_slide<Stride, Grouped>(run, own, a, masks, panel + at, add);
             step = pinned(step);
             row.from(w * step + at, at).put(
                 sums, lanes, [&](int r) INLINED { return r * step; },
@@ -267,26 +332,20 @@ class Depthwise {
 
     template <int Stride, bool Grouped>
     APART void correlate_run(const Run run, const Element* gradient, Real* panel) const {
-        const Segment *const first_line = lines, *const last_line = lines_end;
-        const Index pitch = run.cell_spacing * cut.source.channels;
+        const Reading own = reading<Stride>(run);
         const Index step = run.spacing * cut.target.channels;
         auto window = [&](auto, Index w, Index at, Index lanes, const Element* a,
                           const Mask* masks) INLINED {
             const Index count = run.count - w;
             const Element* from = gradient + w * step + at;
-            if (fetches_at(at)) fetch_rows<Stride>(a, pitch, from, step);
+            if (fetches_at(at)) fetch_rows<Stride>(a, own.pitch, from, step);
             Vector factors[WINDOW];
             UNROLL for (int r = 0; r < WINDOW; r++, from += step)
                 factors[r] = r < count ? load(from = pinned(from), lanes) : Vector{};
-            with_taps<Stride>(run.taps, [&](auto taps) INLINED {
-                for (const Segment* line = first_line; line < last_line; line++) {
-                    Real* totals = panel + run.first_tap + at + line->b;
-                    each_channel<(WINDOW - 1) * Stride + taps, Grouped>(
-                        a + line->a, pitch, masks, [&](auto read, Index own) INLINED {
-                            gather<taps, Stride>(totals + own, run.tap_step, factors, count, read);
-                        });
-                }
-            });
+            auto add = [&](auto stride, auto taps, auto read, auto* b, Index b_step) INLINED {
+                gather<taps, stride>(b, b_step, factors, count, read);
+            };
+            each_slide<Stride, Grouped>(run, own, a, masks, panel + at, add);
         };
         each_window<Stride, false>(run, window);
     }
