@@ -101,6 +101,8 @@ def _variants(
     seen, block, work = set(), block_of(method, task), work_of(method, task, frozen)
     if method == "matrix":  # its threads take any share of the filters
         divisions = [(1, prod(split)) for split in divisions]
+    if method == "unfolded":  # or of the channels, however few
+        divisions = [*divisions, (1, prod(divisions[0]))]
     for split in divisions:
         if method == "matrix":
             schedules = [(matrix.SAMPLES, True)]

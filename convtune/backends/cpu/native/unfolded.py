@@ -28,7 +28,8 @@ def tiles(task: Task, effort: str) -> list[int]:
     """Return tile sizes, the likeliest first."""
     if task.pass_ != BACKWARD_DATA:
         return pointwise.tiles(task, effort)
-    tile = 256 << min(prod(task.stride).bit_length() - 1, 16)
+    spread = ceil_div(prod(task.input), prod(task.output))  # positions of dx for each of dy
+    tile = 256 << min(spread.bit_length() - 1, 16)
     return [tile, tile * 4] + [tile // 4, tile * 16] * (effort == "exhaustive")
 
 
@@ -70,6 +71,6 @@ class UnfoldedWork:
         work = products + moves * self._move + self._moving(windows)
         work += cost.streaming(task.filter_size * task.dtype.itemsize)
         work = tiles * work + cost.streaming(task.activation_bytes)
-        sliced = task.channels % lanes == 0 or not task.channels_last
-        shares = tiles * (min(channel_parts, task.channels) if sliced else 1)
+        grain = 1 if not task.channels_last else task.channels if task.channels % lanes else lanes
+        shares = tiles * min(channel_parts, task.channels // grain)
         return 3 * cost.CALL + cost.shared(work, shares, threads)

@@ -14,7 +14,7 @@ class FoldedConvolution {
     FoldedConvolution(const Task& task, char* workspace)
         : task(task), memory{workspace}, dy(task.output, task.filters, task.channels_last),
           positions(most_positions()),
-          grain(task.channels % LANES == 0 ? LANES : task.channels_last ? task.channels : 1),
+          grain(!task.channels_last ? 1 : task.channels % LANES ? task.channels : LANES),
           slices(count_slices()), chunks(ceil_div(task.filters, MOST_TERMS)) {
         team.reserve(*this, task, memory);
     }
