@@ -10,6 +10,7 @@ from convtune.core.dtypes import ITEMSIZE
 from convtune.core.problem import BACKWARD_DATA, BACKWARD_FILTER, FORWARD, Shape
 
 AHEAD = 2**18  # the most bytes of the next tile's source, or target, that are fetched ahead
+_SHARED_CACHE = 2**24  # bytes
 
 
 class Work:
@@ -66,6 +67,8 @@ class Work:
             rereading = (tiles + bool(packings)) * spilling * (0.2 if self._parts else 0.7)
             packing += rereading if self._sums else _beside(rereading, sums)
             packing += packings * spilling * 0.4 * bool(self._parts)
+            # What the shared cache cannot hold goes out to memory, and comes back.
+            packing += bool(packings) * 2 * cost.streaming(packed * self._vector - _SHARED_CACHE)
         if whole and packings and position_parts > 1:  # and fetches what other cores have packed
             packing += position_parts * packed * self._vector * cost.STREAM
         streaming = self._streaming

@@ -43,15 +43,20 @@ class UnfoldedWork:
         if self._task.pass_ == BACKWARD_DATA:
             return self._folding(extent, position_parts * channel_parts, channel_parts)
         task = self._task._replace(input=self._task.output, channels=self._length)
-        moving = self._moving(prod(task.output)) / (position_parts * channel_parts)
+        # In a forward pass, threads that divide the filters each unfold all of x.
+        sharers = position_parts * (1 if task.pass_ == FORWARD else channel_parts)
+        moving = self._moving(prod(task.output)) / sharers
         product = pointwise.PointwiseWork(task._replace(kernel=(1, 1, 1, 1)))
-        return moving + product.seconds(extent, position_parts, channel_parts, whole)
+        seconds = moving + product.seconds(extent, position_parts, channel_parts, whole)
+        return seconds * (1.15 if task.pass_ == FORWARD else 1)  # the filter is read unpacked
 
     def _moving(self, windows: int) -> float:
         """Return the seconds to fold or unfold so many windows."""
         task = self._task
         if task.pass_ == FORWARD:  # positions are copied, a vector at a time where they are close
-            return windows * self._length * cost.ELEMENT * (0.4 if task.stride[3] <= 2 else 0.7)
+            runs = windows / min(task.output[3], 2 * self._lanes)
+            each = cost.ELEMENT * (0.2 if task.stride[3] <= 2 else 0.8)
+            return windows * self._length * each + runs * (self._length + 2 * task.taps) * cost.STEP
         run = task.kernel[3] if task.dilation[3] == 1 else 1
         run *= task.channels if task.channels_last else 1
         vectors, rest = divmod(run, self._lanes)
