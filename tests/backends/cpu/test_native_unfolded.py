@@ -112,6 +112,16 @@ def test_where_it_is_offered(pass_, changes, offered):
 
 
 @pytest.mark.parametrize(
+    ("x", "w", "order"),
+    [((1, 1, 480000), (16, 1, 4096), "NCHW"), ((1, 500, 32, 32), (500, 500, 7, 7), "NHWC")],
+)
+def test_it_is_not_offered_where_the_windows_of_one_cell_exceed_the_cache(x, w, order):
+    offers = backends.host().offers(problem("backward_data", x, w, order=order), "normal", 2**40)
+    methods = {offer.name.split(",")[0] for offer in offers}
+    assert "native:direct" in methods and "native:unfolded" not in methods
+
+
+@pytest.mark.parametrize(
     ("pass_", "x", "w", "stride"),
     [
         ("backward_data", (1, 1, 48000), (256, 1, 400), 160),  # an inverse STFT

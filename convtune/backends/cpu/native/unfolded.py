@@ -20,8 +20,16 @@ def applies(task: Task) -> bool:
 
 
 def promising(task: Task) -> bool:
-    """Tell whether the filters are enough to repay the moving of each window."""
-    return task.filters >= 16
+    """Tell whether the filters repay the moving of each window, and the windows are few enough."""
+    overlapping = prod(map(min, map(ceil_div, task.spans, task.stride), task.output))
+    fitting = overlapping * task.taps * _grain(task) * task.dtype.itemsize <= cost.CORE_CACHE
+    return task.filters >= 16 and (fitting or task.pass_ != BACKWARD_DATA)
+
+
+def _grain(task: Task) -> int:
+    """Return the channels of the narrowest slice."""
+    lanes = cost.vectors().size // task.dtype.itemsize
+    return 1 if not task.channels_last else task.channels if task.channels % lanes else lanes
 
 
 def tiles(task: Task, effort: str) -> list[int]:
@@ -75,7 +83,10 @@ class UnfoldedWork:
         moves += 2 * prod(extent) * task.channels / min(lanes, max(extent[3], task.channels))
         work = products + moves * self._move + self._moving(windows)
         work += cost.streaming(task.filter_size * task.dtype.itemsize)
+        grain = _grain(task)
+        # Even the narrowest slice's windows may exceed the cache. Each panel passes over them.
+        spilling = cost.streaming(windows * grain * task.taps * task.dtype.itemsize)
+        work += spilling * task.channels / grain * 2 * (1 + ceil_div(terms, _MOST_TERMS))
         work = tiles * work + cost.streaming(task.activation_bytes)
-        grain = 1 if not task.channels_last else task.channels if task.channels % lanes else lanes
         shares = tiles * min(channel_parts, task.channels // grain)
         return 3 * cost.CALL + cost.shared(work, shares, threads)

@@ -202,7 +202,7 @@ void with_convolution(const Task& task, char* workspace, Use use) {
             [[fallthrough]];
         case POINTWISE:
             if (task.pass == BACKWARD_FILTER) return use(pointwise::Gradient(task, workspace));
-            return use(pointwise::Planes(task, workspace));
+            return use(pointwise::ChannelsFirst(task, workspace));
 #endif
 #ifdef __AVX512BF16__
         case DOT: return use(Convolution<Dot>(task, workspace));

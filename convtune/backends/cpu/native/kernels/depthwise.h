@@ -29,7 +29,7 @@ class Depthwise {
         : cut(cut), task(cut.task), lines(arena.take<Segment>(task.kernel[1] * task.kernel[2])),
           partial(arena.take(task.pass == BACKWARD_FILTER ? task.taps() * cut.plane : 0)),
           streams(1.0 * task.input[0] * (cut.source.cells + cut.target.cells) *
-                      cut.source.channels * sizeof(Element) > SHARED_CACHE) {}
+                      cut.source.channels * sizeof(Element) > WORTH_FETCHING) {}
 
     void pack(const Element* w, FilterPart part, Real* panel) {
         cut.filter.read(w, part, cut.panel(panel));
@@ -76,7 +76,7 @@ class Depthwise {
     // In place of a stride: a row of taps is cut into phases, the taps that are a stride apart.
     static constexpr int PHASED = 0;
     static constexpr Index MOST_PHASES = 8;
-    static constexpr Index SHARED_CACHE = 8 << 20;  // bytes. Below this, prefetching only costs
+    static constexpr Index WORTH_FETCHING = 8 << 20;  // bytes. For less, prefetching only costs
 
     // Evenly spaced positions of a row of the target, which read evenly spaced cells of the source.
     // A row has several runs if it is dilated, or in backward-data if it has a stride.
@@ -303,7 +303,7 @@ class Depthwise {
     template <int Stride>
     INLINE void fetch_rows(const Element* a, Index pitch, const Element* target, Index step) const {
         const Index stride = Stride == PHASED ? task.stride[3] : Stride;
-        const Index count = min<Index>(stride, lines_end - lines);
+        const Index count = min<Index>(task.transposed() ? 1 : task.stride[2], lines_end - lines);
         const Segment* lowest = task.transposed() ? lines : lines_end - count;
         for (Index i = 0; i < count; i++) fetch_later(a + lowest[i].a, WINDOW * stride, pitch);
         fetch_later(target, WINDOW, step);

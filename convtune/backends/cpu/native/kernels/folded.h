@@ -75,7 +75,7 @@ class FoldedConvolution {
         return box.positions();
     }
 
-    // A slice's windows stay in the core's cache.
+    // So many that a slice's windows fit the core's cache, if the grain allows.
     Index count_slices() const {
         const Index fitting = max<Index>(1, CACHED / positions / task.taps());
         const Index wanted = round_up(ceil_div(task.channels, fitting), task.channel_parts);

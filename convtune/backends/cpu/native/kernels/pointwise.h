@@ -30,6 +30,7 @@ struct Pieces {
           strips(ceil_div(vectors, MOST_VECTORS)),
           wanted(task.threads() > 1 ? 12 * task.threads() : 1) {
         const Index enough = min(ceil_div(wanted, results * strips), ceil_div(rows, least_rows));
+        // Threads that divide the channels get equally many slices, unless they can take strips.
         const Index sharers = task.pass == BACKWARD_FILTER ? strips : 1;
         slices = round_up(enough, ceil_div(task.channel_parts, sharers));
     }
@@ -57,9 +58,9 @@ INLINE void list_rows(Row* list, Range rows, Index a_step, Index c_step) {
 }
 
 // Forward and backward-data in channels-first order: each sample's result is w times its source.
-class Planes {
+class ChannelsFirst {
   public:
-    Planes(const Task& task, char* workspace)
+    ChannelsFirst(const Task& task, char* workspace)
         : task(task), memory{workspace}, source(task.source_shape(), task.source_channels(), false),
           cells(task.output[1] * task.output[2] * task.output[3]), taps(task.taps()),
           chunks(ceil_div(source.channels, max<Index>(1, MOST_TERMS / taps))),
@@ -85,7 +86,7 @@ class Planes {
         Row* rows;
         Index strip = -1, slice = -1;  // that the panel and the rows are for
 
-        Worker(const Planes& owner, Arena& arena)
+        Worker(const ChannelsFirst& owner, Arena& arena)
             : panel(arena.take(ceil_div(owner.source.channels, owner.chunks) * owner.taps,
                                PANEL_WIDTH)),
               rows(arena.take<Row>(owner.pieces.most_rows())) {}
