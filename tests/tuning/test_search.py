@@ -1,6 +1,7 @@
 """The tuner's parts on the CPU: its reference, its timing, and its limits."""
 
 import functools
+import gc
 import itertools
 import operator
 import random as randomness
@@ -195,7 +196,13 @@ def test_a_limit_below_the_table_searches_again_and_an_impossible_one_is_an_erro
             case.run(Cpu())
 
 
-def test_shapes_that_keep_changing(monkeypatch):
+@pytest.fixture
+def no_choices():
+    """Free the choices that earlier tests left in reference cycles."""
+    gc.collect()
+
+
+def test_shapes_that_keep_changing(monkeypatch, no_choices):
     monkeypatch.setattr(tuner, "plans", functools.lru_cache(4)(operator.call))
     monkeypatch.setattr(store, "_MOST_REMEMBERED", 4)
     w = random((2, 3, 3, 3))
@@ -207,7 +214,7 @@ def test_shapes_that_keep_changing(monkeypatch):
     assert len(tuner.choices) <= 4
 
 
-def test_many_shapes_with_the_heuristic_leave_memory_bounded():
+def test_many_shapes_with_the_heuristic_leave_memory_bounded(no_choices):
     w = ct.FilterDescriptor((2, 3, 3, 3), "float32")
     with ct.settings(on_miss="heuristic"), counting() as grown:
         for n, width in itertools.product(range(1, 9), range(90, 481)):
