@@ -166,6 +166,13 @@ def operator_name(target: Any) -> str:
     return str(target._schema.name) if isinstance(target, torch._ops.OpOverload) else ""
 
 
+def operator_path(target: Any) -> str:
+    """Return an operator's place under ``torch.ops``, or an empty string for any other value."""
+    if has_subgraphs(target):
+        return f"higher_order.{target.name()}"
+    return str(target) if isinstance(target, torch._ops.OpOverload) else ""
+
+
 def parameters(operator: Any) -> dict[str, Any]:
     """Return an operator's parameters in order, each with its default."""
     return {argument.name: argument.default_value for argument in operator._schema.arguments}
@@ -227,6 +234,13 @@ def derived_attributes(module: nn.Module) -> set[str]:
 
 def is_hook_table(attribute: str) -> bool:
     return attribute.startswith("_") and attribute.endswith("_hooks")
+
+
+def loading_code(module: nn.Module) -> list[Any]:
+    """Return the functions that take part in loading a module's own part of a ``state_dict``."""
+    before = [getattr(hook, "hook", hook) for hook in module._load_state_dict_pre_hooks.values()]
+    after = module._load_state_dict_post_hooks.values()
+    return [module._load_from_state_dict, module.load_state_dict, *before, *after]
 
 
 def global_hooks() -> list[Any]:
@@ -309,6 +323,39 @@ def example_values(size: Any) -> dict[Any, Any]:
 def formula(size: Any) -> Any:
     """Return a symbolic size as an expression of SymPy."""
     return size.node.expr
+
+
+class Examples:
+    """Makes the values without data that the nodes of one graph have in ``meta["val"]``."""
+
+    def __init__(self) -> None:
+        from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+        self._shapes = ShapeEnv(specialize_zero_one=False, duck_shape=False)
+        self._mode = fake_tensor.FakeTensorMode(shape_env=self._shapes, allow_non_fake_inputs=True)
+        self._sizes: dict[int, Any] = {}
+
+    def size(self, number: int, hint: int) -> Any:
+        """Return the same free size for the same number. ``hint`` is as ``size_hint`` gives it."""
+        from torch._dynamo.source import ConstantSource
+
+        if number not in self._sizes and hint:
+            symbol = self._shapes.create_unspecified_symbol(hint, ConstantSource(f"size{number}"))
+            self._sizes[number] = self._shapes.create_symintnode(symbol, hint=hint)
+        elif number not in self._sizes:
+            self._sizes[number] = self._shapes.create_unbacked_symint()
+            torch._check(self._sizes[number] >= 0)
+        return self._sizes[number]
+
+    def number(self, is_bool: bool) -> Any:
+        shapes = self._shapes
+        return shapes.create_unbacked_symbool() if is_bool else shapes.create_unbacked_symfloat()
+
+    def tensor(self, shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+        # A guard could fix a free size at the example's.
+        with self._shapes.suppress_guards():
+            blank = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+            return fake_tensor.FakeTensor(self._mode, blank, device)
 
 
 def through_aten(module: Any, inputs: list[Any], compile_: Callable[..., Any]) -> Any:

@@ -3,24 +3,34 @@
 import copy
 import functools
 import threading
-from typing import Any, NoReturn, Self
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Self
 
 import torch
 from torch import nn
+from torch.export import ExportedProgram
 
 from convtune import config
+from convtune.backends.cpu.threads import openmp
 from convtune.errors import ArgumentError, ArgumentTypeError
 from convtune.interop import torch_internals
+from convtune.torch import saving
+from convtune.torch.capture import exported, nests, weights
+from convtune.torch.capture.facade import Parameters, attributes_of
+from convtune.torch.capture.journal import is_dense
 from convtune.torch.capture.rehearsal import Rehearsal
-from convtune.torch.capture.signature import FlatCall, autocast_of, summary
-from convtune.torch.capture.variant import choose
+from convtune.torch.capture.signature import Arrangement, FlatCall, autocast_of, summary
+from convtune.torch.capture.state import Slot
+from convtune.torch.capture.variant import Variant, choose
 from convtune.torch.conversion import check_model
 
 _exporting = threading.RLock()  # torch.export serves one thread at a time
+_OWN = ("_graphs", "_lock", "_state", "_attributes")  # what an optimized module adds to nn.Module
 
 
 def optimize(
-    model: nn.Module,
+    model: nn.Module | ExportedProgram,
     /,
     *example_inputs: Any,
     dynamic_shapes: Any = None,
@@ -34,9 +44,10 @@ def optimize(
 
     Parameters
     ----------
-    model : torch.nn.Module
+    model : torch.nn.Module or torch.export.ExportedProgram
         A model that ``torch.export`` can capture. It is not changed, and later changes to its
-        weights do not reach the new module.
+        weights do not reach the new module. An exported program brings its own example inputs and
+        free axes, unless others are given.
     *example_inputs, **keyword_inputs
         The model's arguments. Later calls must have the same dtypes and devices, the same values
         for arguments that are not tensors, and the same shapes apart from ``dynamic_shapes``.
@@ -52,7 +63,8 @@ def optimize(
     -------
     torch.nn.Module
         Each call gives what the model would give, or raises an error that names the cause. Any
-        thread may call it. It computes no gradients.
+        thread may call it. It computes no gradients. It has the model's ``state_dict``, ``config``,
+        ``device`` and ``dtype``, and what ``torch.save`` writes loads without the model's code.
 
     Examples
     --------
@@ -62,39 +74,81 @@ def optimize(
     >>> torch.allclose(convtune.torch.optimize(model, x)(x), model(x), atol=1e-5)
     True
     """
+    call = example_inputs, keyword_inputs
+    if isinstance(program := model, ExportedProgram):
+        model, call = exported.model_and_call(program, call)
+        dynamic_shapes = dynamic_shapes or exported.free_axes(program, call)
+    assert not isinstance(model, ExportedProgram)
     check_model(model)
-    if not (example_inputs or keyword_inputs):
+    if not any(call):
         raise ArgumentError("optimize needs example inputs, as in optimize(model, x)")
     if not isinstance(cuda_graphs, bool | None):
         raise ArgumentTypeError(f"cuda_graphs is {cuda_graphs!r}; expected True, False or None")
     model = torch_internals.uncompiled(model) or model
+    with _building():
+        rehearsal = Rehearsal(model, call, dynamic_shapes, cuda_graphs)
+        subject = rehearsal.subject
+        source = {
+            "variants": [variant.source for variant in rehearsal.variants],
+            "parameters": rehearsal.parameters._asdict(),
+            "arrangement": rehearsal.arrangement._asdict(),
+            "weights": weights.weights_of(subject),
+            "cuda_graphs": cuda_graphs,
+        }
+        graphs = _Graphs(source, subject.outside_slots(), rehearsal.variants)
+        # Between calls, the program itself holds the state that is outside the model.
+        state = subject.first_state() | dict.fromkeys(graphs.outside)
+        return Optimized(graphs, state, attributes_of(subject, nests.flatten(call)[0]))
+
+
+@contextmanager
+def _building() -> Iterator[None]:
     with (
         _exporting,
         torch.inference_mode(False),
         torch.no_grad(),
         config.settings(on_miss="heuristic", record="off"),
     ):
-        call = example_inputs, keyword_inputs
-        return Optimized(Rehearsal(model, call, dynamic_shapes, cuda_graphs), list(keyword_inputs))
+        yield
+    openmp.where_safe(int)  # folding has started PyTorch's threads, which must end before a fork
+
+
+def restore(form: dict[str, Any]) -> "Optimized":
+    """Rewrite a saved module's graphs for this machine. Pickles name this function."""
+    with _building():
+        contents = saving.opened(form)
+        state, attributes = (nests.unflatten(*contents[part]) for part in ("state", "attributes"))
+        # The state may lie in a mapped file, or in memory that another process shares.
+        return Optimized(_Graphs(contents["source"], {}), weights.copied(state), attributes)
 
 
 class Optimized(nn.Module):
     """What ``optimize`` returns. Its weights are packed, so it has no parameters."""
 
-    def __init__(self, rehearsal: Rehearsal, keywords: list[str]) -> None:
+    def __init__(self, graphs: "_Graphs", state: dict[str, Any], attributes: dict[str, Any]):
         super().__init__()
         self.training = False
-        self._graphs = _Graphs(rehearsal, keywords)
-        # Between calls, the program itself holds the state that is outside the model.
-        self._state = rehearsal.subject.first_state() | dict.fromkeys(self._graphs.outside)
+        self._graphs, self._state, self._attributes = graphs, state, attributes
         self._lock = threading.Lock()
+
+    def __getattr__(self, name: str) -> Any:
+        if name in (attributes := vars(self).get("_attributes", ())):
+            return attributes[name]
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            raise AttributeError(
+                f"an optimized module has no {name}: it keeps the model's forward and plain "
+                "attributes, but no other method or submodule. Optimize the submodules that those "
+                "call, and keep the model"
+            ) from None
 
     @torch_internals.hidden_from_compiler
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        graphs, state = self._graphs, self._state
-        if not state:
-            return graphs.call(args, kwargs, state)
+        if not self._state:
+            return self._graphs.call(args, kwargs, self._state)
         with self._lock:
+            graphs, state = self._graphs, self._state
             before = {name: slot.get() for name, slot in graphs.outside.items()}
             state.update(before)
             result = graphs.call(args, kwargs, state)
@@ -113,23 +167,51 @@ class Optimized(nn.Module):
 
     def _apply(self, fn: Any, recurse: bool = True) -> Self:
         """``to``, ``half`` and ``cuda`` come here. They may not change the packed weights."""
-        for step in self._graphs.steps:
-            if (w := step.weight) is not None:
-                probe = fn(w.new_empty(0))
-                if (probe.dtype, probe.device) != (w.dtype, w.device):
-                    raise ArgumentError(
-                        "an optimized module cannot move to another device or dtype; move the "
-                        "model, and optimize it again"
-                    )
+        source = self._graphs.source
+        held = weights.current(source["weights"], self._state)
+        held = held or source["variants"][0]["graph"]["constants"]
+        for dtype, device in {(w.dtype, w.device) for w in held.values() if is_dense(w)}:
+            probe = fn(torch.empty(0, dtype=dtype, device=device))
+            if (probe.dtype, probe.device) != (dtype, device):
+                raise ArgumentError(
+                    "an optimized module cannot move to another device or dtype; move the "
+                    "model, and optimize it again"
+                )
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        """Give copies: a write to a weight would reach only what has not been folded or packed."""
         if not torch.compiler.is_exporting():
-            raise _without_weights(prefix)
+            with self._lock:
+                held = weights.copied(weights.current(self._graphs.source["weights"], self._state))
+            destination.update({prefix + key: value for key, value in held.items()})
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
-        if any(key.startswith(prefix) for key in state_dict):
-            raise _without_weights(prefix)
+    def _load_from_state_dict(
+        self,
+        state_dict: Any,
+        prefix: str,
+        _: Any,
+        strict: bool,
+        missing: Any,
+        unexpected: Any,
+        *__: Any,
+    ) -> None:
+        """Rewrite the graphs again, with the new weights. A copy keeps the old ones."""
+        given = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
+        with _building(), self._lock:
+            source, state = self._graphs.source, self._state
+            held = weights.current(source["weights"], state)
+            missing += [prefix + key for key in held if key not in given]
+            unexpected += [prefix + key for key in given if key not in held]
+            known = {key: value for key, value in given.items() if key in held}
+            changed = weights.changes(source["weights"], held, known)
+            source, state = weights.copied((source, state), [held[key] for key in changed])
+            held = weights.current(source["weights"], state)
+            for key, value in changed.items():
+                held[key].copy_(value)
+            if changed.keys() - source["weights"]["slots"].keys():
+                self._graphs = _Graphs(source, self._graphs.outside)
+            self._state = state
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """A copy has its own state, and shares the weights, which never change."""
@@ -140,36 +222,44 @@ class Optimized(nn.Module):
         twin._graphs, twin._lock = self._graphs, threading.Lock()
         return twin
 
-    def __reduce_ex__(self, protocol: Any) -> NoReturn:
-        raise ArgumentTypeError(
-            "an optimized module cannot be pickled; save the model, and optimize it after loading. "
-            "The cache keeps its tuning"
-        )
-
-
-def _without_weights(prefix: str) -> ArgumentError:
-    return ArgumentError(
-        f"{prefix.removesuffix('.') or 'the module'} is optimized, so its weights are folded and "
-        "packed, and it has no state_dict; save or load the model that it was made from, and "
-        "optimize after loading"
-    )
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        for name in self._graphs.outside:
+            raise ArgumentTypeError(
+                f"the optimized module cannot be saved, because it writes to {name}, which belongs "
+                "to this program; let the model return that value, and optimize it again"
+            )
+        with self._lock:
+            contents = {
+                "source": self._graphs.source,
+                "state": nests.flatten(weights.copied(self._state)),
+                "attributes": nests.flatten(self._attributes),
+            }
+        rest = {name: value for name, value in vars(self).items() if name not in _OWN}
+        return restore, (saving.saved(contents),), rest
 
 
 class _Graphs:
     """A model's variants, and the choice among them. Any thread may call it."""
 
-    def __init__(self, rehearsal: Rehearsal, keywords: list[str]) -> None:
-        self._variants, self.outside = rehearsal.variants, rehearsal.subject.outside_slots()
-        self._names, self._keywords = rehearsal.positional, keywords
-        self._arrangement = rehearsal.arrangement
+    def __init__(
+        self, source: dict[str, Any], outside: dict[str, Slot], variants: Any = None
+    ) -> None:
+        """``source`` is plain data, from which the variants are made unless they are given."""
+        filters: Any = []
+        self._variants: list[Variant] = variants or [
+            Variant.restored(each, filters, source["cuda_graphs"]) for each in source["variants"]
+        ]
+        self.source, self.outside = source, outside
+        self._parameters = Parameters(**source["parameters"])
+        self._arrangement = Arrangement(**source["arrangement"])
         self._devices = self._variants[0].signature.devices
         self._chosen: Any = functools.lru_cache(1024)(lambda key: [])
         self.steps = self._variants[0].program.steps
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], state: dict[str, Any]) -> Any:
-        if kwargs:
-            args += tuple(kwargs.pop(name) for name in self._names[len(args) :] if name in kwargs)
-            kwargs = {name: kwargs[name] for name in self._keywords if name in kwargs} | kwargs
+        parameters = self._parameters
+        if kwargs or parameters.keywords or len(args) != len(parameters.positional):
+            args, kwargs = parameters.as_example(args, kwargs)
         call = FlatCall.of((args, kwargs), state)
         if torch.is_grad_enabled() and torch_internals.any_requires_grad(*call.leaves):
             raise ArgumentError(

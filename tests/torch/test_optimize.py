@@ -1,7 +1,6 @@
 """``optimize`` and the ``torch.compile`` back end, which share one graph pass."""
 
 import copy
-import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -373,7 +372,6 @@ def test_errors_say_what_to_do():
         (lambda: fast(x, x), "not arranged as"),
         (lambda: fast(x.clone().requires_grad_()), "under torch.no_grad"),
         (fast.half, "optimize it again"),
-        (lambda: pickle.dumps(fast), "optimize it after loading"),
     ]:
         with pytest.raises(ct.ConvtuneError, match=advice):
             call()

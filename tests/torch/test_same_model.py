@@ -439,12 +439,9 @@ def test_autocast_must_be_as_it_was_for_the_example():
         cast(x)
 
 
-def test_a_parent_neither_saves_nor_loads_without_an_optimized_childs_weights():
+def test_a_parent_of_an_optimized_child_can_be_optimized():
     model = nn.Sequential(conv(), stateful(counts_in_a_tensor))
     parent = nn.Sequential(model[0], ctt.optimize(model[1], x := image()))
-    for call in (parent.state_dict, lambda: parent.load_state_dict(model.state_dict(), False)):
-        with pytest.raises(ct.ArgumentError, match=r"1 is optimized.*optimize after loading"):
-            call()
     fast = ctt.optimize(parent, x)
     for _ in range(2):
         same([fast(x), parent(x)], [model(x)] * 2)

@@ -8,4 +8,8 @@ A graph holds only for some calls, which its ``signature`` recognizes. So a mode
 more graphs, each a ``variant``: the first call of a stream may need its own, and so may a batch of
 1. ``rehearsal`` finds them by making the calls of ``trials``, and ``agreement`` compares the
 results with the model's. A ``journal`` undoes what those calls write.
+
+A variant also keeps its graph as a ``listing``, so that it can be made again: when a saved module
+loads, or with other ``weights``. ``facade`` has what else the result shows of the model, and
+``exported`` takes an ``ExportedProgram`` in the model's place.
 """

@@ -7,6 +7,7 @@ closures pointing at the original.
 import copy
 import functools
 import types
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -54,9 +55,9 @@ class Copier:
 
     def _clone(self, tensor: Tensor) -> Tensor:
         """Keep tensors that share memory sharing it."""
-        if tensor.is_leaf:
-            return copy.deepcopy(tensor, self._memo)
-        return tensor.detach().clone()
+        if type(tensor) is nn.Parameter:  # its own copy would get its own memory
+            return nn.Parameter(self._clone(tensor.detach()), tensor.requires_grad)
+        return copy.deepcopy(tensor if tensor.is_leaf else tensor.detach(), self._memo)
 
     def _copy_container(self, value: Any) -> Any:
         form, contents = nests.read(value)
@@ -128,6 +129,6 @@ def _copy_opaque(value: Any) -> Any:
                 setattr(part, name, nn.Parameter(tensor.detach(), tensor.requires_grad))
         return made
     if not type(value).__module__.startswith("convtune."):
-        with suppress(Exception):
+        with suppress(Exception), warnings.catch_warnings(action="ignore"):
             return copy.deepcopy(value)
     return value

@@ -37,7 +37,7 @@ class Journal(torch_internals.TorchDispatchMode):
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.has_drawn = False  # random numbers
-        self._views = [(t, t.data) for t in tensors if _is_dense(t)]
+        self._views = [(t, t.data) for t in tensors if is_dense(t)]
         self._unsaved = {t.untyped_storage() for t, _ in self._views}
         self._saved: list[tuple[Tensor, Tensor]] = []
 
@@ -57,7 +57,7 @@ class Journal(torch_internals.TorchDispatchMode):
                 tensor.data = view
 
     def save(self, values: Iterable[Any]) -> None:
-        for tensor in filter(_is_dense, values):
+        for tensor in filter(is_dense, values):
             if (storage := tensor.untyped_storage()) in self._unsaved:
                 self._unsaved.remove(storage)
                 with torch.inference_mode(False):
@@ -65,7 +65,7 @@ class Journal(torch_internals.TorchDispatchMode):
                     self._saved.append((memory, memory.clone()))
 
 
-def _is_dense(value: Any) -> bool:
+def is_dense(value: Any) -> bool:
     if type(value) not in (Tensor, nn.Parameter) or value.layout != torch.strided:
         return False
     return not (value.is_meta or value.is_quantized or value.is_nested)

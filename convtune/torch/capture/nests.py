@@ -179,6 +179,10 @@ def flatten(value: Any) -> tuple[list[Any], Any]:
     return flattener.leaves, layout
 
 
+def unflatten(leaves: list[Any], layout: Layout) -> Any:
+    return Builder(leaves).build(layout)
+
+
 def leaf_names(layout: Layout, name: str) -> Iterator[str]:
     """Name each leaf, as Python would reach it."""
     if layout is None:

@@ -1,6 +1,5 @@
 """Making the calls that show which graphs a model needs, and that those give its results."""
 
-import inspect
 import pickle
 import random
 import warnings
@@ -18,6 +17,7 @@ from convtune.errors import ArgumentError, ConvtuneError
 from convtune.torch.capture import nests, trials
 from convtune.torch.capture.agreement import Rounding, difference
 from convtune.torch.capture.export import trace
+from convtune.torch.capture.facade import Parameters
 from convtune.torch.capture.signature import (
     Arrangement,
     FlatCall,
@@ -42,7 +42,8 @@ class Rehearsal:
 
     def __init__(self, model: nn.Module, call: Any, dynamic_shapes: Any, cuda_graphs: Any) -> None:
         self._example, self._cuda_graphs = call, cuda_graphs
-        self.positional = _positional_names(model, len(call[0]))
+        self.parameters = Parameters.of(model, *call)
+        self.positional = self.parameters.positional
         flat = FlatCall.of(call, {})
         self._leaves, self._names = flat.leaves, flat.names(self.positional)
         nests.check_leaves(self._leaves, self._names, (Tensor,))
@@ -69,7 +70,19 @@ class Rehearsal:
         self._warn_of_fixed_axes()
         # A model can notice what a graph cannot: its inputs' strides, and that two are one tensor.
         by_order, apart = self._notices(trials.in_other_order), self._notices(trials.merged)
-        self.arrangement = Arrangement(self._leaves, self._names, by_order, apart)
+        self.arrangement = Arrangement.of(self._leaves, self._names, by_order, apart)
+        if self._notices_defaults():
+            self.parameters = self.parameters._replace(defaults={})
+
+    def _notices_defaults(self) -> bool:
+        """A decorator or a hook can tell an argument that is left out from its default."""
+        if not (others := self.parameters.other_spellings(*self._example)):
+            return False
+        runs = [
+            self._through_model(CallSequence(call), [None]) for call in (self._example, *others)
+        ]
+        results = [{"the result": run[0]["the result"]} for run in runs if run]
+        return len(results) < len(runs) or any(difference(r, results[0]) for r in results[1:])
 
     def _notices(self, arrange: Callable[[list[Any]], list[Any]]) -> bool:
         own = nests.cloned(self._leaves)
@@ -161,7 +174,7 @@ class Rehearsal:
             for name, leaf in zip(names, call.leaves, strict=True)
         ]
         traced = trace(self.subject, call.leaves, call.layout, shapes)
-        signature = Signature(traced, call, names)
+        signature = Signature.of(traced, call, names)
         self.variants.append(Variant(traced, signature, self._filters, self._cuda_graphs))
         return self.variants[-1]
 
@@ -226,7 +239,7 @@ class Rehearsal:
                     )
 
     def _results(self, result: Any, call: Any) -> Any:
-        named = dict(zip(self.positional, call[0], strict=True)) | call[1]
+        named = dict(zip(self.positional, call[0], strict=False)) | call[1]
         return nests.cloned({"the result": result} | named)
 
     @contextmanager
@@ -277,16 +290,6 @@ class Rehearsal:
             f"the model changes {name} in a new way at every call, which a graph cannot follow; "
             f"keep such state in a tensor or an integer, return what you collect, or {OTHER_WAYS}"
         )
-
-
-def _positional_names(model: nn.Module, count: int) -> list[str]:
-    """Name the positional arguments. Those that ``*args`` takes are named as its items."""
-    names = []
-    for name, parameter in inspect.signature(model.forward).parameters.items():
-        if parameter.kind is parameter.VAR_POSITIONAL:
-            names += [f"{name}[{at}]" for at in range(count)]
-        names.append(name)
-    return [*names, *(f"argument {at + 1}" for at in range(len(names), count))][:count]
 
 
 def _other_generators() -> Any:

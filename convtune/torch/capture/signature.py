@@ -63,26 +63,40 @@ def autocast_of(devices: list[str]) -> tuple[torch.dtype | None, ...]:
 
 
 class Signature:
-    def __init__(self, traced: Traced, call: FlatCall, names: list[str]) -> None:
-        self._layout, self.names = call.layout, names
-        self._expected = list(call.leaves)
+    """Its ``terms`` are plain data, and are part of a saved module."""
+
+    symbolic: Sizes  # the sizes as the trace had them. Only ``of`` sets this
+
+    def __init__(self, terms: dict[str, Any]) -> None:
+        self.terms, self._layout, self.names = terms, terms["layout"], terms["names"]
+        # Each leaf is ("tensor", dtype, device, layout), ("integer",) or ("value", the value).
+        self._expected = terms["leaves"]
+        self.sizes: Sizes = terms["sizes"]  # None stands for a free size
+        self.free = _free(self.sizes)
+        self._conditions = [
+            (text, compile(text, "<sizes>", "eval")) for text in terms["conditions"]
+        ]
+        self._functions = torch_internals.condition_functions()
+        autocast = {device.type: dtype for device, dtype in terms["autocast"]}
+        self.devices = sorted(filter(torch.amp.is_autocast_available, autocast))
+        self._autocast = tuple(map(autocast.get, self.devices))
+
+    @classmethod
+    def of(cls, traced: Traced, call: FlatCall, names: list[str]) -> "Signature":
+        leaves = list(call.leaves)
         inputs = traced.module.graph.find_nodes(op="placeholder")
         for at, node in zip(traced.places, inputs, strict=True):
-            self._expected[at] = node.meta["val"]
-        self.sizes = sizes_of(self._expected)
-        # The leaf and the axis of each size that may vary.
-        self.free = [
-            (at, axis)
-            for at, sizes in enumerate(self.sizes)
-            for axis, size in enumerate(sizes)
-            if isinstance(size, torch.SymInt)
-        ]
-        texts = torch_internals.size_conditions([self.sizes[at][axis] for at, axis in self.free])
-        self._conditions = [(text, compile(text, "<sizes>", "eval")) for text in texts]
-        self._functions = torch_internals.condition_functions()
-        devices = {x.device.type for x in call.leaves if isinstance(x, Tensor)}
-        self.devices = sorted(filter(torch.amp.is_autocast_available, devices or {"cpu"}))
-        self._autocast = autocast_of(self.devices)
+            leaves[at] = node.meta["val"]
+        symbolic = sizes_of(leaves)
+        sizes = [tuple(n if type(n) is int else None for n in shape) for shape in symbolic]
+        conditions = torch_internals.size_conditions([symbolic[at][n] for at, n in _free(sizes)])
+        devices = {x.device for x in call.leaves if isinstance(x, Tensor)} or {torch.device("cpu")}
+        casting = [device for device in devices if torch.amp.is_autocast_available(device.type)]
+        autocast = [(device, *autocast_of([device.type])) for device in casting]
+        terms = {"layout": call.layout, "names": names, "leaves": list(map(_expectation, leaves))}
+        signature = cls(terms | {"sizes": sizes, "conditions": conditions, "autocast": autocast})
+        signature.symbolic = symbolic
+        return signature
 
     def objection(self, call: FlatCall) -> tuple[int, ConvtuneError] | None:
         """Return how many tests a call passes and the error of the next, or None if all pass."""
@@ -103,7 +117,7 @@ class Signature:
         name = next((name for name, now, before in parts if now != before), None)
         yield name and ArgumentError(f"{name} has a structure that was not captured")
         yield _autocast_error(autocast_of(self.devices), self._autocast)
-        yield from map(_leaf_error, call.leaves, self._expected, self.names)
+        yield from map(_leaf_error, call.leaves, self._expected, self.sizes, self.names)
 
     def _size_errors(self, sizes: Sizes) -> Iterator[ConvtuneError | None]:
         yield next(filter(None, map(_shape_error, self.names, sizes, self.sizes)), None)
@@ -117,7 +131,7 @@ class Signature:
     def _condition_error(self, condition: str, values: dict[str, int]) -> ArgumentError:
         def label(found: re.Match[str]) -> str:
             at, axis = self.free[int(found[1])]
-            place = f".shape[{axis}]" if isinstance(self._expected[at], Tensor) else ""
+            place = f".shape[{axis}]" if self._expected[at][0] == "tensor" else ""
             return f"{self.names[at]}{place}"
 
         pattern = re.compile(r"L\['(\d+)'\]")
@@ -129,23 +143,41 @@ class Signature:
         )
 
 
-class Arrangement:
+def _free(sizes: Sizes) -> list[tuple[int, int]]:
+    """Return the leaf and the axis of each size that may vary."""
+    return [
+        (at, n) for at, shape in enumerate(sizes) for n, size in enumerate(shape) if size is None
+    ]
+
+
+def _expectation(leaf: Any) -> tuple[Any, ...]:
+    if isinstance(leaf, Tensor):
+        return "tensor", *summary(leaf)[1:]
+    return ("integer",) if isinstance(leaf, torch.SymInt) else ("value", leaf)
+
+
+class Arrangement(NamedTuple):
     """Refuses calls that differ from the example in a way that only the model would notice."""
 
-    def __init__(self, leaves: list[Any], names: list[str], by_order: bool, apart: bool) -> None:
+    names: list[str]
+    orders: dict[int, tuple[int, ...]]  # of the leaves whose order in memory matters
+    apart: list[int]  # the leaves that must be different tensors
+
+    @classmethod
+    def of(cls, leaves: list[Any], names: list[str], by_order: bool, apart: bool) -> "Arrangement":
         """The results may depend on the inputs' order in memory, or on their being apart."""
         tensors = [at for at, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
-        self._names, self._apart = names, tensors if apart else []
-        self._orders = {at: order_of(leaves[at]) for at in tensors if by_order}
+        orders = {at: order_of(leaves[at]) for at in tensors if by_order}
+        return cls(names, orders, tensors if apart else [])
 
     def check(self, leaves: list[Any]) -> None:
-        for at, order in self._orders.items():
+        for at, order in self.orders.items():
             if not leaves[at].permute(order).is_contiguous():
                 raise ArgumentError(
-                    f"the model's results depend on the strides of {self._names[at]}, and they are "
+                    f"the model's results depend on the strides of {self.names[at]}, and they are "
                     "not the example's; give it the example's memory format, as with .contiguous()"
                 )
-        if self._apart and len({id(leaves[at]) for at in self._apart}) < len(self._apart):
+        if self.apart and len({id(leaves[at]) for at in self.apart}) < len(self.apart):
             raise ArgumentError(
                 "one tensor is given twice, which the model notices; pass a .clone() of it, or use "
                 "convtune.torch.convert(model)"
@@ -185,23 +217,24 @@ def _autocast_error(now: tuple[Any, ...], before: tuple[Any, ...]) -> ArgumentEr
     )
 
 
-def _leaf_error(leaf: Any, expected: Any, name: str) -> ConvtuneError | None:
-    if not isinstance(expected, Tensor):
-        is_free = isinstance(expected, torch.SymInt) and type(leaf) is int
-        if is_free or summary(leaf) == summary(expected):
+def _leaf_error(leaf: Any, expectation: Any, sizes: Any, name: str) -> ConvtuneError | None:
+    kind, *expected = expectation
+    if kind != "tensor":
+        if type(leaf) is int if kind == "integer" else summary(leaf) == summary(expected[0]):
             return None
         found = "a tensor" if isinstance(leaf, Tensor) else f"{leaf!r:.60}"
-        return ArgumentError(f"{name} is {found}, but the example was {expected!r}; {AGAIN}")
+        example = repr(expected[0]) if expected else "an integer"
+        return ArgumentError(f"{name} is {found}, but the example was {example}; {AGAIN}")
     if not isinstance(leaf, Tensor):
         return ArgumentTypeError(f"{name} is a {type(leaf).__name__}; expected a tensor")
-    if summary(leaf)[1:] != summary(expected)[1:]:
-        kinds = f"{name} is {_kind(leaf)}, but the example was {_kind(expected)}"
+    if (given := list(summary(leaf)[1:])) != expected:
+        kinds = f"{name} is {_kind(*given)}, but the example was {_kind(*expected)}"
         return ArgumentError(f"{kinds}; convert it, or {AGAIN}")
-    return None if leaf.dim() == expected.dim() else _shape_error(name, leaf.shape, expected.shape)
+    return None if leaf.dim() == len(sizes) else _shape_error(name, leaf.shape, sizes)
 
 
-def _kind(tensor: Tensor) -> str:
-    return f"{tensor.dtype} on {tensor.device}{', sparse' * (tensor.layout != torch.strided)}"
+def _kind(dtype: torch.dtype, device: torch.device, layout: torch.layout) -> str:
+    return f"{dtype} on {device}{', sparse' * (layout != torch.strided)}"
 
 
 def _shape_error(name: str, found: Any, expected: Any) -> ArgumentError | None:

@@ -131,15 +131,15 @@ class FreeSize:
 
     def __init__(self, signature: Signature, at: int, axis: int) -> None:
         self._signature = signature
-        formula = torch_internals.formula(signature.sizes[at][axis])
-        self._symbols = torch_internals.example_values(signature.sizes[at][axis])
+        formula = torch_internals.formula(signature.symbolic[at][axis])
+        self._symbols = torch_internals.example_values(signature.symbolic[at][axis])
         self.symbol = min(formula.free_symbols, key=str, default=None)
         self.size: int = self._symbols.get(self.symbol, 0)
 
     def at(self, size: int, others: Iterable[Any] = ()) -> Sizes:
         """Return all sizes, if this axis's symbol and the ``others`` have the given one."""
         values = self._symbols | dict.fromkeys((self.symbol, *others), size)
-        formula, shapes = torch_internals.formula, self._signature.sizes
+        formula, shapes = torch_internals.formula, self._signature.symbolic
         return [
             tuple(n if type(n) is int else int(formula(n).xreplace(values)) for n in shape)
             for shape in shapes

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from convtune.errors import ArgumentError
 from convtune.interop import torch_internals
-from convtune.torch.capture import functional, nests
-from convtune.torch.capture.export import Traced
+from convtune.torch.capture import functional, listing, nests
+from convtune.torch.capture.export import OutputMap, Traced
 from convtune.torch.capture.signature import FlatCall, Signature
 from convtune.torch.graph.constants import Filters
 from convtune.torch.graph.cuda_graphs import CudaGraphs, replayable_on
@@ -22,6 +22,13 @@ class Variant:
         self, traced: Traced, signature: Signature, filters: Filters, cuda_graphs: bool | None
     ) -> None:
         graph = traced.module.graph
+        # All that is needed to make the variant again, taken before the program rewrites the graph.
+        self.source = {
+            "graph": listing.listed(traced.module),
+            "places": traced.places,
+            "outcome": traced.outcome._asdict(),
+            "signature": signature.terms,
+        }
         self.signature, self._places, self._outcome = signature, traced.places, traced.outcome
         self.draws_numbers = any(map(draws_numbers, graph.nodes))
         targets = {node.args[0] for node in functional.writes(graph)}
@@ -31,6 +38,12 @@ class Variant:
             self.program = Program(traced.module, filters)
         index = replayable_on(graph) if cuda_graphs is not False and self.program.steps else None
         self._graphs = None if index is None else CudaGraphs(self.program, index, bool(cuda_graphs))
+
+    @classmethod
+    def restored(cls, source: Any, filters: Filters, cuda_graphs: bool | None) -> "Variant":
+        module, outcome = listing.graph_module(source["graph"]), OutputMap(**source["outcome"])
+        traced = Traced(module, source["places"], outcome)
+        return cls(traced, Signature(source["signature"]), filters, cuda_graphs)
 
     def run(self, call: FlatCall, key: Hashable | None, has_state: bool) -> Any:
         """Make a call, whose summary is ``key``. Without a key, only rehearse it."""
