@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +34,8 @@ class Counters:
         self.hit, self.miss = itertools.count().__next__, itertools.count().__next__
         self._snapshots, self._searches, self._seconds = 0, 0, 0.0
         self.lock = threading.Lock()
+        # Returns the hits and misses of the calls that never come to Python: those of XLA.
+        self.outside: Callable[[], tuple[int, int]] = lambda: (0, 0)
 
     def add_search(self, seconds: float) -> None:
         with self.lock:
@@ -45,4 +47,5 @@ class Counters:
             # Reading a counter advances it, so subtract the earlier readings.
             hits, misses = self.hit() - self._snapshots, self.miss() - self._snapshots
             self._snapshots += 1
-            return Stats(hits, misses, self._searches, self._seconds)
+            more_hits, more_misses = self.outside()
+            return Stats(hits + more_hits, misses + more_misses, self._searches, self._seconds)

@@ -4,6 +4,7 @@ import functools
 import operator
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -54,6 +55,7 @@ class Tuner:
         # Each deterministic call's first choice. It outlives the plan, so that the bits repeat.
         self._first_choices: dict[Query, _FirstChoice] = {}
         self._changes = 0  # the calls of ``forget`` so far
+        self.on_forget: list[Callable[[], None]] = []  # these drop copies of retired choices
         self._choosing = threading.RLock()  # held to add or retire a choice
         self._turns: dict[str, threading.RLock] = {}
         self._delay = announcements.Delay()
@@ -89,6 +91,8 @@ class Tuner:
                 # A problem may borrow the entry of any other problem with the same filter.
                 if problem is None or query.problem.w == problem.w:
                     selection.retire()
+            for drop in self.on_forget:
+                drop()
 
     def select(self, backend: Backend, problem: Problem, settings: Settings) -> Selection:
         """Return the choice for one call, and count that call as a hit or a miss."""

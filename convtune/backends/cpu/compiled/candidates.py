@@ -79,6 +79,7 @@ class PlannedCandidate(CompiledCandidate):
         self._packed_size, self._dtype = plan["packed_size"], task.dtype
         if self._packed_size:
             self.packing = ("native", method, self._packed_size, *plan["packed_layout"])
+        self.capsule = plan["launch"].__self__  # holds the plan, for compiled code that runs it
         self._launch, self._pack = (_safe(plan[name], schedule) for name in ("launch", "pack"))
 
     def pack(self, w: Array) -> Array:
