@@ -58,6 +58,9 @@ class EmulatedInterop:
         finally:
             self._local.allocate = previous
 
+    def on_stream(self, stream):
+        return self.runtime.use_stream(stream)
+
     @contextmanager
     def in_step_with(self, stream):
         self.in_step.append((self.runtime.stream(), stream))

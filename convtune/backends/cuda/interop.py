@@ -41,14 +41,18 @@ class Interop:
         self, stream: int, allocate: Callable[[int], Block], release: Callable[[], None]
     ) -> Iterator[None]:
         """Run on PyTorch's stream, and with its allocator. ``release`` frees its cached blocks."""
-        cuda = self._cupy.cuda
         lender = Lender(lambda size: self._memory(allocate(size)), release)
-        previous = cuda.get_current_stream()
+        with self.on_stream(stream), self._cupy.cuda.using_allocator(lender):
+            yield
+
+    @contextmanager
+    def on_stream(self, stream: int) -> Iterator[None]:
+        """Make another library's stream the current one."""
+        previous = self._cupy.cuda.get_current_stream()
         # Leaving a "with stream" block would undo the caller's own Stream.use().
         self._stream(stream).use()
         try:
-            with cuda.using_allocator(lender):
-                yield
+            yield
         finally:
             previous.use()
 
