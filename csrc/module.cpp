@@ -1,6 +1,7 @@
 // The extension `_convtune`. It offers Python the builds that this processor can run.
 #include "python/convolution.h"
 #include "python/others.h"
+#include "python/xla.h"
 
 #include "base/caches.h"
 #include "base/parallel.h"
@@ -52,7 +53,7 @@ int fill(PyObject* module) {
                                       list_builds());
     const int status = members ? PyDict_Update(PyModule_GetDict(module), members) : -1;
     Py_XDECREF(members);
-    return status;
+    return status ? status : PyModule_AddFunctions(module, xla::functions);
 }
 
 PyMethodDef functions[] = {{"address", address, METH_O}, {}};

@@ -3,6 +3,7 @@
 import doctest
 import importlib
 import re
+from importlib.util import find_spec
 
 import pytest
 
@@ -27,6 +28,8 @@ def test_the_examples_run(page, tmp_path):
     code = "\n".join(re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL))
     if "import torch" in code:
         pytest.importorskip("torch")
+    if "import jax" in code and find_spec("jax") is None:
+        pytest.skip("needs JAX")
     # In a namespace of its own, so that a page must import what it uses.
     python("exec(sys.argv[1], {})", code, cwd=tmp_path)
 

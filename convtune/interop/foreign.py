@@ -245,7 +245,8 @@ def _not_shared(array: Any, name: str, error: Exception) -> ArgumentTypeError:
     reason = installation.first_line(error)
     return ArgumentTypeError(
         f"{name} is a {type(array).__name__} that cannot share its memory ({reason}); expected a "
-        "concrete array on one device, outside transformations such as jax.jit and jax.grad"
+        "concrete array on one device, outside transformations such as jax.jit and jax.grad "
+        "(inside them, use convtune.jax)"
     )
 
 

@@ -12,6 +12,8 @@
 #include <cstdlib>
 #include <new>
 
+#include "base/other_pool.h"
+
 #if defined __linux__ && !defined OWN_THREADS
 #include <dlfcn.h>
 #endif
@@ -127,11 +129,16 @@ void run_on_helpers(const Job& job, Index wanted) {
     helpers_taken = false;
 }
 
+thread_local OtherPool other_pool;
+
 }  // namespace
+
+void use_pool(OtherPool pool) { other_pool = pool; }
 
 const char* openmp_library() { return OPENMP.library; }
 
 void run_on_threads(Job job, Index pool) {
+    if (other_pool.run) return other_pool.run(other_pool.owner, job, min(job.count, pool));
     if (!OPENMP.library) return run_on_helpers(job, min(job.count, pool));
     auto member = [](void* job) {
         run_share(*static_cast<Job*>(job), OPENMP.thread(), OPENMP.threads());
