@@ -10,7 +10,7 @@
 
 namespace fourier {
 
-constexpr Index MOST_CHANNELS = 16;  // the method applies to no more
+constexpr Index MOST_CHANNELS = 16;  // of a group, and the most spectra of a bank
 constexpr Index LARGE_TAPS = 8, PROBES = 2;  // the first few large taps are tried together
 
 // One channel of one filter.

@@ -8,12 +8,11 @@ namespace fourier {
 struct FftMethod {
     static constexpr const char* NOTE = "fft";
 
-    // Each pair of a channel and a filter has a spectrum as large as a tile, so they must be few.
+    // Each channel of a filter has a spectrum as large as a tile, so they must be few.
     static bool applies(const Task& task) {
         const Index* gaps = task.dilation;
         const bool dense = task.phases() == 1 && max({gaps[1], gaps[2], gaps[3]}) == 1;
-        const bool few = task.groups == 1 && task.channels * task.filters <= MOST_CHANNELS;
-        return task.pass == FORWARD && dense && few;
+        return task.pass == FORWARD && dense && task.channels <= MOST_CHANNELS;
     }
 
     PLANNING static const char* fit(Plan& plan) {
@@ -30,7 +29,9 @@ struct FftMethod {
 
     // Offers the few lengths with the best estimates, for all threads and for one.
     PLANNING static void offer(Offers& offers) {
-        if (offers.task.taps() < 25) return;
+        // Several banks mean a layer of a network, whose plain sums are quicker for each tap.
+        const Index banks = offers.task.groups * OverlapSave::banks_in_group(offers.task);
+        if (offers.task.taps() < (banks > 1 ? 64 : 25)) return;
         offer_best(offers, offers.task.pool);
         if (offers.task.pool > 1) offer_best(offers, 1);
     }
@@ -95,8 +96,8 @@ struct FftMethod {
                       {{threads, 1}, 0, true, {depths.list[d], heights.list[h], widths.list[w]}}};
             if (fit(plan)) return;
             const OverlapSave runner(plan, nullptr);
-            // More threads than pairs of tiles would only hold memory.
-            if (2 * runner.pairs_of_tiles() > threads) *end++ = {plan, runner.seconds()};
+            // More threads than items would only hold memory.
+            if (2 * runner.items() > threads) *end++ = {plan, runner.seconds()};
         });
         auto quicker = [](const Estimated& a, const Estimated& b) { return a.seconds < b.seconds; };
         for (int left = offers.exhaustive ? 8 : 3; left > 0 && end > found; left--) {

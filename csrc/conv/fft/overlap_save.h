@@ -8,6 +8,9 @@
 // is transposed into a line, transformed, multiplied, transformed back and returned.
 // A tile of one row is *folded* into several, whose transforms are joined by twiddle factors.
 //
+// A *bank* is as many filters of one group as have their spectra held at once. With a single bank,
+// the threads share its spectra. With several, each thread makes those of the bank that it is at.
+//
 // Outliers are peeled out of the planes before the transforms (levels.h), and the results are
 // checked before the epilogue (check.h).
 #pragma once
@@ -27,16 +30,19 @@ class OverlapSave : public PacksNothing {
           height(plan.tile[2] * plan.tile[3] / width.length, memory),
           rows(depth.length * height.length), bands(ceil_div(rows, LANES)),
           columns(width.length / LANES), pitch(bands * LANES + 1), plane_size(columns * pitch),
-          planes(max(plan.channels, plan.filters)), lines(plan.channels + (planes > 1)) {
+          splits(banks_in_group(plan)), banks(plan.groups * splits),
+          filters(ceil_div(plan.filters, splits)), planes(max(plan.channels, filters)),
+          lines(plan.channels + (planes > 1)) {
         for (int axis = 1; axis < AXES; axis++) {
             step[axis] = plan.tile[axis] - plan.kernel[axis] + 1;
             tiles *= ceil_div(plan.output[axis], step[axis]);
         }
-        spectra = memory.take<Complex>(bands * width.length, plan.channels * plan.filters);
+        const Index held = filters * (banks > 1 ? plan.threads() : 1);
+        spectra = memory.take<Complex>(bands * width.length, plan.channels * held);
         twiddles = memory.take<Complex>(folded ? bands : 0, LANES + columns);
         roots = memory.take<Number<double>>(folded ? rows + width.length : 0);
-        weights = memory.take(plan.taps(), plan.channels * plan.filters);
-        profiles = memory.take<Profile>(plan.filters);
+        weights = memory.take(plan.taps(), plan.channels * held);
+        profiles = memory.take<Profile>(held);
         // The check reuses the lines, and the memory after them.
         const Index for_check = ceil_div(Terms::memory_size(plan), 2 * LANES);
         thread_size = planes * plane_size + max(lines * width.length, for_check);
@@ -45,45 +51,58 @@ class OverlapSave : public PacksNothing {
 
     Index bytes() const { return memory.used; }
 
-    // What threads share.
-    Index pairs_of_tiles() const { return plan.output[0] * ceil_div(tiles, 2); }
+    static Index banks_in_group(const Task& task) {
+        return ceil_div(task.filters, MOST_CHANNELS / task.channels);
+    }
 
-    // The tables and the filter's spectra are made on one thread, and then the pairs on all.
+    // What threads share: each pair of tiles, with each bank.
+    Index items() const { return banks * plan.output[0] * ceil_div(tiles, 2); }
+
+    // The tables and a single bank's spectra are made on one thread, and then the items on all.
     PLANNING double seconds() const {
         constexpr double CHECKED = 1.2;  // the time with the check, as a multiple of that without
         constexpr double ROOT = 20e-9;   // a sine and a cosine
         const double cells = volume(plan.tile), vectors = bands * width.length;
-        const double count = plan.channels * plan.filters;  // of spectra
+        const double count = plan.channels * filters;  // of a bank's spectra
         const double passes = 0.6 * std::log2(cells) + 6 + 1.5 * folded;
         const double transform = CHECKED * vectors * passes * cost::MOVE;
         const double held = 2 * vectors * VECTOR_BYTES * (planes + count);
-        double pair = (plan.channels + plan.filters) * transform + vectors * count * cost::MOVE;
+        double pair = (plan.channels + filters) * transform + vectors * count * cost::MOVE;
         pair += cost::streaming(held - CACHES.core / 2);
-        for (Index channels : {plan.channels, plan.filters})  // they are moved element by element
-            if (plan.channels_last && channels > 1) pair += 4 * cells * channels * cost::SCALAR;
+        if (plan.channels_last && plan.groups * plan.channels > 1)  // read element by element
+            pair += 4 * cells * plan.channels * cost::SCALAR;
+        const double results = 2.0 * volume(plan.output) / plan.output[0] / tiles;  // of a pair
+        if (interleaves()) pair += 2 * results * ceil_div(filters, LANES) * cost::MOVE;
         double setup = count * (transform + plan.taps() * 2 * cost::SCALAR);
+        setup *= ceil_div(banks, plan.threads());
         setup += ROOT * (folded ? 3 * rows + rows * (LANES + columns) / 5.0
                                 : (depth.length + height.length + width.length) / 2.0);
         // The other cores fetch the filter's spectra from the one that made them.
-        if (plan.threads() > 1) setup += 4 * vectors * VECTOR_BYTES * count * cost::STREAM;
-        const double work = pairs_of_tiles() * pair + cost::streaming_activations(plan);
-        return setup + cost::shared(work, pairs_of_tiles(), plan.threads());
+        if (plan.threads() > 1 && banks == 1)
+            setup += 4 * vectors * VECTOR_BYTES * count * cost::STREAM;
+        const double work = items() * pair + cost::streaming_activations(plan);
+        return setup + cost::shared(work, items(), plan.threads());
     }
 
     APART void run(const Operands& operands) const {
-        const Real *x = operands.first, *w = operands.second;
-        const Output& y = operands.result;
         depth.prepare(), height.prepare(), width.prepare();
         if (folded) prepare_twiddles();
-        for (Index pair = 0; pair < plan.filters * plan.channels; pair++) transform_filter(w, pair);
-        const Index pairs = ceil_div(tiles, 2), items = pairs_of_tiles();
-        const int team = min(plan.threads(), items);
+        const Index pairs = ceil_div(tiles, 2), each = plan.output[0] * pairs;
+        const int team = min(plan.threads(), items());
+        const Bank first = banks == 1 ? load_bank(operands.second, 0, 0) : Bank{-1};
         Index taken = 0;
-        auto serve = [&](Complex* own) {
-            for (Index item; (item = __atomic_fetch_add(&taken, 1, __ATOMIC_RELAXED)) < items;)
-                convolve_pair(x, y, item / pairs, item % pairs * 2, own);
-        };
-        parallel_for(team, plan.pool, [&](Index thread) { serve(threads + thread * thread_size); });
+        parallel_for(team, plan.pool, [&](Index thread) {
+            // A thread takes any item of a single bank, and otherwise a run of its own.
+            const Range run = banks == 1 ? Range{0, each} : share(items(), team, thread);
+            Index done = 0, *count = banks == 1 ? &taken : &done;
+            Bank bank = first;
+            for (Index at; (at = __atomic_fetch_add(count, 1, __ATOMIC_RELAXED)) < run.count;) {
+                const Index number = (run.first + at) / each, item = (run.first + at) % each;
+                if (bank.number != number) bank = load_bank(operands.second, number, thread);
+                convolve_pair(operands.first, operands.result, bank, item / pairs,
+                              item % pairs * 2, threads + thread * thread_size);
+            }
+        });
     }
 
   private:
@@ -93,13 +112,23 @@ class OverlapSave : public PacksNothing {
     const Transform depth, width, height;
     const Index rows, bands, columns;
     const Index pitch;  // between columns; odd, so that they fall into different sets of the cache
-    const Index plane_size, planes, lines;
+    const Index plane_size;
+    const Index splits, banks, filters;  // the banks of a group, all banks, and a bank's filters
+    const Index planes, lines;
     Index step[AXES], tiles = 1;  // the outputs of a tile, and the tiles of a sample
     Index thread_size;
     Complex *spectra, *twiddles, *threads;
     Number<double>* roots;
     Real* weights;  // the filter as ``Terms`` reads it
     Profile* profiles;
+
+    struct Bank {
+        Index number, channel;  // the first channel of x that it reads
+        Range filters;          // among those of all groups
+        Complex* spectra;
+        Real* weights;
+        Profile* profiles;
+    };
 
     // What the check needs to know of a pair of tiles, from before their transforms.
     struct Inputs {
@@ -134,14 +163,30 @@ class OverlapSave : public PacksNothing {
         }
     }
 
+    // Makes a bank's spectra, in the memory of one thread.
+    APART Bank load_bank(const Real* w, Index number, Index thread) const {
+        const Index group = number / splits, held = thread * filters * plan.channels;
+        const auto [first, count] = share(plan.filters, splits, number % splits);
+        const Bank bank{number,
+                        group * plan.channels,
+                        {group * plan.filters + first, count},
+                        spectra + held * bands * width.length,
+                        weights + held * plan.taps(),
+                        profiles + thread * filters};
+        w += bank.filters.first * plan.channels * plan.taps();
+        for (Index pair = 0; pair < count * plan.channels; pair++)
+            transform_filter(w, bank, pair, threads + thread * thread_size);
+        return bank;
+    }
+
     // Stores the conjugate spectrum, which correlates, divided by the transforms' gain.
-    APART void transform_filter(const Real* w, Index pair) const {
-        Complex *plane = threads, *spectrum = spectra + pair * bands * width.length;
+    APART void transform_filter(const Real* w, const Bank& bank, Index pair, Complex* plane) const {
+        Complex* spectrum = bank.spectra + pair * bands * width.length;
         std::fill_n(reinterpret_cast<Real*>(plane), 2 * LANES * plane_size, Real(0));
         const Index taps = plan.taps(), channel = pair % plan.channels;
         const Index gap = plan.channels_last ? plan.channels : 1;
         const Index start = plan.channels_last ? (pair - channel) * taps + channel : pair * taps;
-        Real* reversed = weights + (pair + 1) * taps;
+        Real* reversed = bank.weights + (pair + 1) * taps;
         Index tap = 0;
         each_row(plan.kernel, [&](Index, Index d, Index h) {
             Index row = d * height.length + h, cell = 0;
@@ -151,7 +196,7 @@ class OverlapSave : public PacksNothing {
                 if (++cell == width.length) cell = 0, row++;
             }
         });
-        Profile& profile = profiles[pair / plan.channels];
+        Profile& profile = bank.profiles[pair / plan.channels];
         if (plan.checked) profile.note_taps(plan, channel, reversed, plane_at(plane));
         scramble_columns(plane);
         const Real scale = 1.0 / (rows * width.length);
@@ -165,32 +210,41 @@ class OverlapSave : public PacksNothing {
         profile.responses[channel].gain = lines.level().peak / scale;
     }
 
-    APART void convolve_pair(const Real* x, const Output& y, Index sample, Index tile,
-                             Complex* own) const {
+    APART void convolve_pair(const Real* x, const Output& y, const Bank& bank, Index sample,
+                             Index tile, Complex* own) const {
         // An odd tile at the end is paired with an empty box.
         const Box second = tile + 1 < tiles ? box_of(sample, tile + 1) : Box{};
         const Box first = box_of(sample, tile);
         Inputs inputs{};
-        inputs.whole = plan.checked && std::any_of(profiles, profiles + plan.filters, is_whole);
+        const Index count = bank.filters.count;
+        inputs.whole = plan.checked && std::any_of(bank.profiles, bank.profiles + count, is_whole);
         for (Index channel = 0; channel < plan.channels; channel++) {
             Complex* plane = own + channel * plane_size;
-            read(x, first, channel, plane, &Complex::re);
-            read(x, second, channel, plane, &Complex::im);
+            read(x, first, bank.channel + channel, plane, &Complex::re);
+            read(x, second, bank.channel + channel, plane, &Complex::im);
             if (plan.checked) screen(plane_at(plane), first, second, channel, inputs);
             scramble_columns(plane);
         }
-        for (Index band = 0; band < bands; band++) filter_band(own, band);
+        for (Index band = 0; band < bands; band++) filter_band(bank, own, band);
         const Index wanted = ceil_div(max(first.size[3], second.size[3]), LANES);
-        for (Index filter = 0; filter < plan.filters; filter++) {
+        for (Index filter = 0; filter < count; filter++) {
             Complex* plane = own + filter * plane_size;
             // The check needs the unwanted columns too: a peak there echoes in the others.
             unscramble_columns(plane, plan.checked ? columns : min(columns, wanted));
-            if (plan.checked) check(x, first, second, inputs, filter, own);
+            if (plan.checked) check(x, bank, first, second, inputs, filter, own);
+            if (interleaves()) continue;
             // The parts were swapped for the way back.
-            write(y, first, filter, plane, &Complex::im);
-            write(y, second, filter, plane, &Complex::re);
+            write(y, first, bank.filters.first + filter, plane, &Complex::im);
+            write(y, second, bank.filters.first + filter, plane, &Complex::re);
+        }
+        for (Index filter = 0; filter < count && interleaves(); filter += LANES) {
+            const Range some{bank.filters.first + filter, min(LANES, count - filter)};
+            interleave(y, first, some, own + filter * plane_size, &Complex::im);
+            interleave(y, second, some, own + filter * plane_size, &Complex::re);
         }
     }
+
+    bool interleaves() const { return plan.channels_last && plan.groups * plan.filters > 1; }
 
     static bool is_whole(const Profile& profile) { return profile.whole; }
 
@@ -206,10 +260,11 @@ class OverlapSave : public PacksNothing {
     }
 
     // Makes one filter's results for a pair as good as plain sums.
-    APART void check(const Real* x, const Box& first, const Box& second, const Inputs& inputs,
-                     Index filter, Complex* own) const {
+    APART void check(const Real* x, const Bank& bank, const Box& first, const Box& second,
+                     const Inputs& inputs, Index filter, Complex* own) const {
+        x += bank.channel * (plan.channels_last ? 1 : volume(plan.input) / plan.input[0]);
         const Plane plane = plane_at(own + filter * plane_size);
-        const Profile& profile = profiles[filter];
+        const Profile& profile = bank.profiles[filter];
         const Real error = error_of(plan, inputs.levels, profile, plane.level());
         const bool whole = inputs.whole && profile.whole, exact = whole && error < Real(0.5);
         if (exact) plane.round();
@@ -223,13 +278,13 @@ class OverlapSave : public PacksNothing {
     }
 
     // Replaces one band of the channels' planes by that of the filters' planes.
-    APART void filter_band(Complex* own, Index band) const {
+    APART void filter_band(const Bank& bank, Complex* own, Index band) const {
         const Index length = width.length, channels = plan.channels, each = bands * length;
         Complex *inputs = own + planes * plane_size, *sums = inputs + (lines - 1) * length;
         for (Index channel = 0; channel < channels; channel++)
             scramble_band(own + channel * plane_size, band, inputs + channel * length);
-        for (Index filter = 0; filter < plan.filters; filter++) {
-            const Complex* factors = spectra + filter * channels * each + band * length;
+        for (Index filter = 0; filter < bank.filters.count; filter++) {
+            const Complex* factors = bank.spectra + filter * channels * each + band * length;
             for (Index i = 0; i < length; i++) {
                 Complex sum = times(inputs[i], factors[i]);
                 for (Index c = 1; c < channels; c++)
@@ -335,7 +390,7 @@ class OverlapSave : public PacksNothing {
                 to->*part = value;
             }
         };
-        each_span(box, plan.input, plan.channels, channel, row);
+        each_span(box, plan.input, plan.groups * plan.channels, channel, row);
         for (Index spare = rows; spare < bands * LANES; spare++) row(spare, 0, 1, 0, 0);
     }
 
@@ -343,23 +398,39 @@ class OverlapSave : public PacksNothing {
                      Part part) const {
         const Index ahead = 2 * (folded ? width.length : plan.output[3]);
         const Real alpha = y.alpha_at(filter, 1)[0], bias = y.bias_at(filter, 1)[0];
-        auto row = [&](Index row, Index offset, Index gap, Index, Index high) {
+        auto row = [&](Index row, Index offset, Index, Index, Index high) {
             const Complex* from = plane + row;
             for (Index at = 0; at < high; at += LANES, from += pitch) {
-                const Vector value = alpha * from->*part + bias;
-                const Index count = min(LANES, high - at);
-                if (gap == 1) {
-                    y.put(offset + at, value, count);
-                    prefetch(y.data + offset + at + ahead);
-                } else {
-                    for (Index c = 0; c < count; c++)
-                        y.put(offset + (at + c) * gap, splat(value[c]), 1);
-                }
+                y.put(offset + at, alpha * from->*part + bias, min(LANES, high - at));
+                prefetch(y.data + offset + at + ahead);
             }
-            if (high <= 0 || !follows(y.activation)) return;
-            activate(y.activation, Runs{y.data + offset, high, gap, 1});
+            if (high > 0 && follows(y.activation))
+                activate(y.activation, Runs{y.data + offset, high, 1, 1});
         };
-        each_span(box, plan.output, plan.filters, filter, row);
+        each_span(box, plan.output, plan.groups * plan.filters, filter, row);
+    }
+
+    // Writes the planes of up to LANES filters, where y has the filters of a position together.
+    APART void interleave(const Output& y, const Box& box, Range some, const Complex* planes,
+                          Part part) const {
+        auto row = [&](Index row, Index offset, Index gap, Index, Index high) {
+            const Complex* from = planes + row;
+            for (Index at = 0; at < high; at += LANES, from += pitch) {
+                Vector block[LANES], cells[LANES][1];
+                UNROLL for (Index i = 0; i < LANES; i++) {
+                    block[i] = i < some.count ? from[i * plane_size].*part : Vector{};
+                    prefetch(y.data + offset + (at + 2 * LANES + i) * gap);
+                }
+                transpose(block);
+                UNROLL for (Index lane = 0; lane < LANES; lane++) cells[lane][0] = block[lane];
+                y.from(offset + at * gap, some.first).put(
+                    cells, some.count, [&](int lane) INLINED { return lane * gap; },
+                    [&](int lane) INLINED { return lane < high - at; });
+            }
+            if (high > 0 && follows(y.activation))
+                activate(y.activation, Runs{y.data + offset, high, gap, some.count});
+        };
+        each_span(box, plan.output, plan.groups * plan.filters, some.first, row);
     }
 };
 

@@ -25,11 +25,12 @@ class Terms {
         return plan.channels * plan.tile[1] * plan.tile[2] * plan.tile[3] + LANES;
     }
 
+    // `x` points to the first channel of the filter's group.
     Terms(const Plan& plan, const Real* x, const Real* weights, const Box& box, Real* memory)
         : plan(plan), box(box), source(plan.source_of(box)), weights(weights), memory(memory),
-          gap(plan.channels_last ? plan.channels : 1),
+          gap(plan.channels_last ? plan.groups * plan.channels : 1),
           channel_gap(plan.channels_last ? 1 : positions()),
-          sample(x + box.start[0] * plan.channels * positions()) {}
+          sample(x + box.start[0] * plan.groups * plan.channels * positions()) {}
 
     INLINE Index cell_of(const Spot& spot) const {
         return cell_of(spot.at[1], spot.at[2], spot.at[3]);

@@ -152,10 +152,13 @@ def fft_case(seed, dtype):
     unit = 256 if lengths[:2] == [1, 1] else 16
     lengths[2] = unit * fast_length(-(-kernel[-1] // unit) * pick(1, 2, 3, 4, 5, 12))
     channels, filters = pick((1, 1), (1, 1), (2, 2), (3, 1), (1, 3), (2, 5))
+    # Some cases have several banks of filters, in one group or in three.
+    groups, filters = {3: (3, filters), 7: (1, 16 // channels + 1)}.get(seed % 8, (1, filters))
     geometry = Geometry(
-        padding, (1,) * rank, (1,) * rank, 1, pick("convolution", "cross_correlation")
+        padding, (1,) * rank, (1,) * rank, groups, pick("convolution", "cross_correlation")
     )
-    case = Case("forward", (pick(1, 2), channels, *sizes), (filters, channels, *kernel), geometry)
+    x, w = (pick(1, 2), groups * channels, *sizes), (groups * filters, channels, *kernel)
+    case = Case("forward", x, w, geometry)
     case = case._replace(dtype=dtype, order=pick("NCHW", "NHWC"))
     if seed % 2:
         case = case._replace(alpha=-0.3, beta=0.7, bias=True, activation=pick(*ACTIVATIONS))

@@ -57,7 +57,7 @@ def test_it_is_the_heuristic_for_a_large_kernel(x, w):
         ((1, 16, 32), {"dilation": (2, 1)}),
         ((1, 16, 32), {"pass_": "backward_data"}),
         ((1, 16, 32), {"dtype": "float16"}),
-        ((1, 16, 32), {"x": (1, 2, 40, 40), "w": (2, 1, 9, 9), "groups": 2}),
+        ((1, 16, 32), {"x": (1, 17, 40, 40), "w": (1, 17, 9, 9)}),
     ],
 )
 def test_what_it_cannot_run_is_refused(lengths, change):
