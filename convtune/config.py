@@ -32,6 +32,10 @@ _WORDS = dict.fromkeys(("1", "true", "yes", "on"), True)
 _WORDS |= dict.fromkeys(("0", "false", "no", "off"), False)
 
 
+class _Default(str):
+    """A setting's default, whose type shows that nobody gave it."""
+
+
 class Settings(NamedTuple):
     """The settings of one call. None means "not given", which can differ from the default."""
 
@@ -39,7 +43,7 @@ class Settings(NamedTuple):
     workspace_limit: int | None = None
     deterministic: bool = False
     allow_tf32: bool | None = None
-    on_miss: str = "tune"
+    on_miss: str = _Default("tune")
     effort: str | None = None
     cache_dir: str | None = None
     record: str | None = None
@@ -47,6 +51,10 @@ class Settings(NamedTuple):
     exclude: tuple[str, ...] | None = None
     threads: int | None = None
     plan_dir: str | None = None  # not a user's setting: where a worker keeps compiled plans
+
+    @property
+    def gives_on_miss(self) -> bool:
+        return not isinstance(self.on_miss, _Default)
 
     @property
     def tunes_on_miss(self) -> bool:
@@ -297,6 +305,7 @@ def configure(**given: Any) -> None:
     on_miss : str, default "tune"
         What a call does if its problem is not in the cache: "tune" now; use the "heuristic" or
         the "nearest" entry; answer likewise and tune in "gradual" steps; or raise an "error".
+        For ``signal`` and ``ndimage``, the default is "gradual".
     effort : str
         How widely to search: "quick", "normal" or "exhaustive".
     deterministic : bool, default False

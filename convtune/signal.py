@@ -1,4 +1,4 @@
-"""SciPy's ``convolve`` and ``correlate``, tuned once for each shape, on NumPy and CuPy arrays."""
+"""The convolutions of ``scipy.signal``, on NumPy and CuPy arrays."""
 
 import functools
 from math import prod
@@ -6,29 +6,25 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from convtune import backends, config
 from convtune.backends.base import Backend
 from convtune.backends.device import Array, running
-from convtune.conv.complex import conjugate
-from convtune.conv.functions import conv_forward
+from convtune.conv.complex import conjugate, parts
 from convtune.conv.integers import exact_sums
 from convtune.core.dtypes import DTYPES
-from convtune.core.problem import Padding, Shape
-from convtune.descriptors import ConvolutionDescriptor
-from convtune.errors import ArgumentError, ArgumentTypeError, suggestion
-from convtune.interop.arrays import check_alike, describe
+from convtune.core.problem import Shape
+from convtune.errors import ArgumentError
+from convtune.filtering.arguments import as_array, as_number, check_reach, check_word, checked_axes
+from convtune.filtering.passes import apply_in_turn
+from convtune.filtering.separable import separated
+from convtune.filtering.stencil import Reach, Stencil
+from convtune.interop.arrays import check_alike
 from convtune.interop.foreign import takes_foreign_arrays
 
-__all__ = ["convolve", "correlate"]
+__all__ = ["convolve", "convolve2d", "correlate", "correlate2d", "fftconvolve", "oaconvolve"]
 
-_WORDS = {
-    "mode": ("full", "valid", "same"),
-    "method": ("auto", "direct", "fft"),
-    "boundary": ("fill", "wrap", "symm"),
-}
-_PAD_MODES = {"wrap": "wrap", "symm": "symmetric"}  # as ``numpy.pad`` calls them
-_MOST_AXES = 3
-_SHORT_AXIS = 16  # a last axis that is shorter cannot fill a vector
+_MODES, _METHODS = ("full", "valid", "same"), ("auto", "direct", "fft")
+_BORDERS = {"fill": "constant", "wrap": "wrap", "symm": "reflect"}
+_BORDERS |= {"pad": "constant", "circular": "wrap", "symmetric": "reflect"}
 # The dtype of the sums, for each floating dtype of a result.
 _SUMMED_IN = {name: dtype.compute for name, dtype in DTYPES.items()}
 
@@ -39,13 +35,13 @@ def convolve(
 ) -> Array:
     """Convolve two arrays, as ``scipy.signal.convolve`` does.
 
-    The first call with new shapes times the candidate algorithms and stores the result. Later
-    calls, in any process, use the stored choice.
+    Shapes that recur are tuned in small steps between calls, unless ``on_miss`` says otherwise.
 
     Parameters
     ----------
     in1, in2 : array_like
-        Two arrays with the same number of axes, at most three, on one device.
+        Two arrays with the same number of axes, on one device. Along at most three axes, both may
+        be longer than 1.
     mode : {"full", "valid", "same"}
         Which part of the result to return: all of it; the part where one input lies wholly inside
         the other; or the centre, with the shape of ``in1``.
@@ -79,7 +75,7 @@ def convolve(
     >>> smooth.shape, np.allclose(smooth, 1)
     ((40, 50), True)
     """
-    return _compute(in1, in2, mode, method, boundary, correlates=False)
+    return _compute(in1, in2, _Options(mode, method, boundary))
 
 
 @takes_foreign_arrays
@@ -107,67 +103,163 @@ def correlate(
     >>> signal.correlate(trace, pulse, "valid")
     array([ 2,  9, 14,  9])
     """
-    return _compute(in1, in2, mode, method, boundary, correlates=True)
+    return _compute(in1, in2, _Options(mode, method, boundary, correlates=True))
+
+
+@takes_foreign_arrays
+def fftconvolve(in1: Any, in2: Any, mode: str = "full", axes: Any = None) -> Array:
+    """Convolve two arrays along some axes, as ``scipy.signal.fftconvolve`` does.
+
+    It takes the fastest algorithm, which need not be an FFT, and is as accurate as a plain sum.
+
+    Parameters
+    ----------
+    in1, in2, mode
+        As in ``convolve``.
+    axes : int or sequence of int, optional
+        The axes to convolve, by default all. Along the others, the inputs broadcast.
+
+    Returns
+    -------
+    array
+        As in ``convolve``, but always of floats: integers count as float64, and 16-bit floats as
+        float32.
+
+    Examples
+    --------
+    >>> from convtune import signal
+    >>> signal.fftconvolve([[1, 2, 3]], [[1, 1], [1, -1]], axes=1)
+    array([[ 1.,  3.,  5.,  3.],
+           [ 1.,  1.,  1., -3.]])
+    """
+    return _compute(in1, in2, _Options(mode, is_spectral=True), axes)
+
+
+@takes_foreign_arrays
+def oaconvolve(in1: Any, in2: Any, mode: str = "full", axes: Any = None) -> Array:
+    """Convolve two arrays along some axes, as ``scipy.signal.oaconvolve`` does.
+
+    Parameters
+    ----------
+    in1, in2, mode, axes
+        As in ``fftconvolve``, which is the same function here.
+
+    Examples
+    --------
+    >>> from convtune import signal
+    >>> signal.oaconvolve([1, 2, 3, 4], [0.5, 0.5], "valid")
+    array([1.5, 2.5, 3.5])
+    """
+    return _compute(in1, in2, _Options(mode, is_spectral=True), axes)
+
+
+@takes_foreign_arrays
+def convolve2d(
+    in1: Any, in2: Any, mode: str = "full", boundary: str = "fill", fillvalue: Any = 0
+) -> Array:
+    """Convolve two arrays of two axes, as ``scipy.signal.convolve2d`` does.
+
+    Parameters
+    ----------
+    in1, in2, mode, boundary
+        As in ``convolve``, which also describes the result.
+    fillvalue : number
+        What lies beyond the edges of ``in1``, if ``boundary`` is "fill".
+
+    Examples
+    --------
+    >>> from convtune import signal
+    >>> signal.convolve2d([[1, 2], [3, 4]], [[1, 1]], fillvalue=10)
+    array([[11,  3, 12],
+           [13,  7, 14]])
+    """
+    return _compute(in1, in2, _Options(mode, "auto", boundary, is_2d=True), fill=fillvalue)
+
+
+@takes_foreign_arrays
+def correlate2d(
+    in1: Any, in2: Any, mode: str = "full", boundary: str = "fill", fillvalue: Any = 0
+) -> Array:
+    """Cross-correlate two arrays of two axes, as ``scipy.signal.correlate2d`` does.
+
+    Where ``in2`` has an even length, "same" begins one result later than in ``correlate``.
+
+    Parameters
+    ----------
+    in1, in2, mode, boundary, fillvalue
+        As in ``convolve2d``.
+
+    Examples
+    --------
+    >>> from convtune import signal
+    >>> signal.correlate2d([[1, 2, 4]], [[-1, 1]], "same", "wrap")
+    array([[ 1,  2, -3]])
+    """
+    options = _Options(mode, "auto", boundary, correlates=True, is_2d=True)
+    return _compute(in1, in2, options, fill=fillvalue)
+
+
+class _Options(NamedTuple):
+    mode: str
+    method: str = "auto"
+    boundary: str = "fill"
+    correlates: bool = False
+    is_spectral: bool = False  # follow the conventions of ``fftconvolve``
+    is_2d: bool = False  # or those of ``convolve2d``
 
 
 class _Recipe(NamedTuple):
-    """How two shapes become one of convtune's cross-correlations, of an image with a kernel."""
+    """How a convolution of two shapes becomes a cross-correlation of an image with a kernel."""
 
     swapped: bool  # in2 is the image
-    crop: tuple[slice, ...]  # the part of the image that the result depends on
-    border: Padding | None  # what to add to the image first, for a boundary other than zeros
-    batch_axes: int  # the last axes, along which the kernel does not reach: they become samples
-    conv: ConvolutionDescriptor
+    image: tuple[slice, ...]  # the part of the image that the result depends on
+    kernel: tuple[slice, ...]  # likewise, and reversed where it slides
+    reach: Reach
+    result: Shape
 
 
-def _compute(in1: Any, in2: Any, mode: str, method: str, boundary: str, correlates: bool) -> Array:
-    for name, word in (("mode", mode), ("method", method), ("boundary", boundary)):
-        if not isinstance(word, str) or word not in _WORDS[name]:
-            raise ArgumentError(f"{name} is {word!r}; {suggestion(word, _WORDS[name])}")
-    (in1, backend), (in2, other) = _array(in1, "in1"), _array(in2, "in2")
+def _compute(in1: Any, in2: Any, options: _Options, axes: Any = None, fill: Any = 0) -> Array:
+    check_word(options.mode, "mode", _MODES)
+    check_word(options.method, "method", _METHODS)
+    check_word(options.boundary, "boundary", _BORDERS)
+    (in1, backend), (in2, other) = as_array(in1, "in1"), as_array(in2, "in2")
     check_alike("in2", other.name, None, backend.name, None, "in1")
-    dtype, summed_in = _dtypes(in1.dtype, in2.dtype)
-    _check_shapes(in1.shape, in2.shape, mode)
-    with running(backend, "correlate" if correlates else "convolve"):
-        if not in1.size:
-            return backend.empty(in1.shape, dtype)
-        scalars = not in1.ndim
-        in1, in2 = (in1[None], in2[None]) if scalars else (in1, in2)
+    dtype, summed_in = _dtypes(in1.dtype, in2.dtype, options.is_spectral)
+    _check_shapes(in1.shape, in2.shape, options)
+    fill = _checked_fill(fill, dtype) if _BORDERS[options.boundary] == "constant" else 0
+    with running(backend, "signal"), np.errstate(all="ignore"):
+        if not in1.size or not in2.size:
+            return backend.empty((0,) if options.is_spectral else in1.shape, dtype)
+        if scalars := not in1.ndim:
+            in1, in2, axes = in1[None], in2[None], None
+        axes = None if axes is None else checked_axes(axes, in1.ndim)
+        recipe = _recipe(in1.shape, in2.shape, options, axes, fill != 0)
         if summed_in is not None:
-            in1, in2 = _cast(backend, in1, summed_in), _cast(backend, in2, summed_in)
-        if correlates:
-            in2 = _reversed(conjugate(backend, in2) if in2.dtype.kind == "c" else in2)
-        recipe = _recipe(in1.shape, in2.shape, mode, boundary)
-        run = functools.partial(_convolve, backend, recipe, boundary, method)
-        if summed_in is None:
-            terms = in2.size if recipe.border else min(in1.size, in2.size)
-            sums = exact_sums(backend, run, in1, in2, terms)
-        else:
-            sums = run(in1, in2)
-        result = _cast(backend, sums, dtype)
+            in1, in2 = _summable(backend, in1, summed_in), _summable(backend, in2, summed_in)
+        if options.correlates:
+            in2 = in2[(slice(None, None, -1),) * in2.ndim]
+            # In this one case, SciPy conjugates the other input.
+            if options.is_2d and options.mode == "valid" and recipe.swapped:
+                in1 = conjugate(backend, in1) if in1.dtype.kind == "c" else in1
+            elif in2.dtype.kind == "c":
+                in2 = conjugate(backend, in2)
+        image, kernel = (in2, in1) if recipe.swapped else (in1, in2)
+        border, plain = _BORDERS[options.boundary], options.method == "direct"
+        stencil = Stencil(kernel[recipe.kernel], recipe.reach, border, fill, plain)
+        convolve = _integers if summed_in is None else _floats
+        result = _cast(
+            backend, convolve(backend, image[recipe.image], stencil, recipe.result), dtype
+        )
     return result[0] if scalars else result
-
-
-def _array(value: Any, name: str) -> tuple[Array, Backend]:
-    if type(value) is not np.ndarray and backends.gpus_holding(value) is None:
-        try:
-            value = np.asarray(value)
-        except ValueError as error:
-            raise ArgumentError(f"{name} is not an array: {error}") from None
-    return value, describe(value, name)[3]
 
 
 @functools.lru_cache(256)
 def _dtypes(
-    first: np.dtype[Any], second: np.dtype[Any]
+    first: np.dtype[Any], second: np.dtype[Any], is_spectral: bool
 ) -> tuple[np.dtype[Any], np.dtype[Any] | None]:
     """Return the dtypes of the result and of the sums. Exact sums of integers have None."""
-    for name, dtype in (("in1", first), ("in2", second)):
-        if dtype.kind not in "biu" and dtype.name not in _SUMMED_IN:
-            raise ArgumentTypeError(
-                f"{name} has the dtype {dtype}; expected bool, an integer or one of "
-                f"{', '.join(_SUMMED_IN)}"
-            )
+    if is_spectral:
+        first, second = (np.dtype(_SUMMED_IN.get(d.name, "float64")) for d in (first, second))
     if first.kind in "biu" and second.kind in "biu":
         logical = first.kind == second.kind == "b"
         return np.dtype(bool if logical else np.int64), None
@@ -178,80 +270,134 @@ def _dtypes(
     return np.dtype(common.type), np.dtype(_SUMMED_IN[common.name])
 
 
-def _check_shapes(first: Shape, second: Shape, mode: str) -> None:
+def _checked_fill(value: Any, dtype: np.dtype[Any]) -> Any:
+    if not (fill := as_number(value, "fillvalue")):
+        return 0
+    if isinstance(fill, complex) and dtype.kind != "c":
+        raise ArgumentError(f"fillvalue is {fill}, but both inputs are real")
+    if dtype.kind in "bi" and not -(2**63) <= fill < 2**63:
+        raise ArgumentError(f"fillvalue is {fill}, which is no int64; convert an input to float64")
+    return dtype.type(fill).item() if dtype.kind in "bi" else fill
+
+
+def _check_shapes(first: Shape, second: Shape, options: _Options) -> None:
+    if options.is_2d and not len(first) == len(second) == 2:
+        raise _refusal(first, second, "two axes each")
     if len(first) != len(second):
-        expected = "the same number of axes"
-    elif len(first) > _MOST_AXES:
-        expected = f"at most {_MOST_AXES} axes (convtune.conv_forward takes batches and channels)"
-    elif 0 in second or (0 in first and mode != "same"):
-        expected = "no empty array"
-    elif mode == "valid" and not (_covers(first, second) or _covers(second, first)):
-        expected = "one to be at least as large as the other along every axis, for mode='valid'"
-    else:
-        return
-    raise ArgumentError(f"in1 and in2 have the shapes {first} and {second}; expected {expected}")
+        raise _refusal(first, second, "the same number of axes")
+    if not options.is_spectral and (0 in second or (0 in first and options.mode != "same")):
+        raise _refusal(first, second, "no empty array")
 
 
-def _covers(first: Shape, second: Shape) -> bool:
-    return all(n >= m for n, m in zip(first, second, strict=True))
+def _refusal(first: Shape, second: Shape, expected: str) -> ArgumentError:
+    return ArgumentError(f"in1 and in2 have the shapes {first} and {second}; expected {expected}")
 
 
 @functools.lru_cache(256)
-def _recipe(first: Shape, second: Shape, mode: str, boundary: str) -> _Recipe:
+def _recipe(
+    first: Shape, second: Shape, options: _Options, axes: Shape | None, has_fill: bool
+) -> _Recipe:
+    has_border = (has_fill or _BORDERS[options.boundary] != "constant") and options.mode != "valid"
+    sliding = _sliding_axes(first, second, options, axes, has_border)
     # With zeros around them the inputs commute, and the smaller is the better kernel.
-    has_border = boundary != "fill" and mode != "valid"
-    swapped = prod(second) > prod(first) and not has_border
-    image, kernel = (second, first) if swapped else (first, second)
-    crop, padding = [], []
-    for n, m, size, taps in zip(first, second, image, kernel, strict=True):
-        start, count = _window(n, m, mode)
-        before, after = taps - 1 - start, start + count - size
-        crop.append(slice(max(0, -before), size + min(0, after)))
-        padding.append((max(0, before), max(0, after)))
-    rank = len(image)
-    while rank > 1 and kernel[rank - 1] == 1 and prod(image[rank - 1 :]) < _SHORT_AXIS:
-        rank -= 1
-    conv = ConvolutionDescriptor(padding=0 if has_border else padding[:rank])
-    border = tuple(padding) if has_border else None
-    return _Recipe(swapped, tuple(crop), border, len(image) - rank, conv)
+    sizes = [(prod([shape[axis] for axis in sliding]), prod(shape)) for shape in (first, second)]
+    swapped = (
+        sizes[1][1] > sizes[0][1] if options.is_2d else sizes[1] > sizes[0]
+    ) and not has_border
+    steps: list[tuple[slice, slice, tuple[int, int] | None, int]] = []
+    for axis, (n, m) in enumerate(zip(first, second, strict=True)):
+        start, count = _window(n, m, options)
+        size, taps = (m, n) if swapped else (n, m)
+        if axis in sliding:
+            before, after = taps - 1 - start, start + count - size
+            crop = slice(max(0, -before), size + min(0, after))
+            steps.append((crop, slice(None, None, -1), (max(0, before), max(0, after)), count))
+        elif n == 1:  # the results along this axis are those of in2's cells
+            crops = slice(None), slice(start, start + count)
+            steps.append((crops[swapped], crops[not swapped], None, count))
+        else:
+            steps.append((slice(None), slice(None), None, n))
+    recipe = _Recipe(swapped, *zip(*steps, strict=True))
+    check_reach(recipe.reach, first if swapped else second, "in1" if swapped else "in2")
+    return recipe
 
 
-def _window(first: int, second: int, mode: str) -> tuple[int, int]:
+def _sliding_axes(
+    first: Shape, second: Shape, options: _Options, axes: Shape | None, has_border: bool
+) -> list[int]:
+    """Return the axes to convolve. Where an input has the length 1, that is mere broadcasting."""
+    if axes == ():
+        raise ArgumentError("axes is empty; expected at least one axis, or None for all")
+    both = [axis for axis, m in enumerate(second) if m > 1 and (first[axis] > 1 or has_border)]
+    sliding = [axis for axis in both if axes is None or axis in axes]
+    if any(first[axis] != second[axis] for axis in both if axis not in sliding):
+        raise _refusal(first, second, f"them to broadcast along all axes but {axes}")
+    compared = sliding if options.is_spectral else range(len(first))
+    larger = {first[axis] > second[axis] for axis in compared if first[axis] != second[axis]}
+    if options.mode == "valid" and len(larger) > 1:
+        expected = "one to be at least as large as the other along every axis, for mode='valid'"
+        raise _refusal(first, second, expected)
+    return sliding
+
+
+def _window(first: int, second: int, options: _Options) -> tuple[int, int]:
     """Return the start and the length of a mode's part of the full result, along one axis."""
-    if mode == "same":
-        return (second - 1) // 2, first
-    if mode == "valid":
+    if options.mode == "same":
+        return (second if options.is_2d and options.correlates else second - 1) // 2, first
+    if options.mode == "valid":
         return min(first, second) - 1, abs(first - second) + 1
     return 0, first + second - 1
 
 
-def _convolve(
-    backend: Backend, recipe: _Recipe, boundary: str, method: str, in1: Array, in2: Array
-) -> Array:
-    image, kernel = (in2, in1) if recipe.swapped else (in1, in2)
-    image = image[recipe.crop]
-    if recipe.border:
-        image = backend.padded(image, recipe.border, _PAD_MODES[boundary])
-    # Reversing the kernel here gives both functions one problem, and so one search.
-    kernel = backend.dense_copy(_reversed(kernel))
-    if not recipe.batch_axes:
-        return _correlate(image[None, None], kernel[None, None], recipe.conv, method)[0, 0]
-    rank = image.ndim - recipe.batch_axes
-    samples = backend.dense_copy(image.transpose(*range(rank, image.ndim), *range(rank)))
-    x, w = samples.reshape(-1, 1, *image.shape[:rank]), kernel.reshape(1, 1, *kernel.shape[:rank])
-    sums = _correlate(x, w, recipe.conv, method)[:, 0].transpose(*range(1, rank + 1), 0)
-    return backend.dense_copy(sums).reshape(*sums.shape[:rank], *image.shape[rank:])
+def _floats(backend: Backend, image: Array, stencil: Stencil, shape: Shape) -> Array:
+    kernel = stencil.kernel
+    dtype = np.result_type(image.dtype, kernel.dtype, stencil.fill)
+    out = result = backend.empty(shape, dtype)
+    is_real = image.dtype != dtype, kernel.dtype != dtype
+    # A complex array beside a real one is a real array with one more axis, for half the work.
+    if any(is_real) and (stencil.pads_with_zeros or (is_real[1] and stencil.fill == 0)):
+        image, kernel, out = (
+            parts(a) if a.dtype == dtype else a[..., None] for a in (image, kernel, out)
+        )
+        stencil = stencil._replace(kernel=kernel, reach=(*stencil.reach, None))
+    elif is_real[1]:
+        stencil = stencil._replace(kernel=backend.converted(kernel, dtype))
+    # Looking at a kernel on a GPU would wait for that.
+    may_separate = backend.name == "cpu" and not stencil.plain
+    stencils = separated(stencil, image.size) if may_separate else [stencil]
+    apply_in_turn(backend, image, stencils, out, out.dtype)
+    return result
 
 
-def _correlate(x: Array, w: Array, conv: ConvolutionDescriptor, method: str) -> Array:
-    if method != "direct":
-        return conv_forward(x, w, conv)
-    with config.settings(exclude=("fft", "winograd", *(config.current().exclude or ()))):
-        return conv_forward(x, w, conv)
+def _integers(backend: Backend, image: Array, stencil: Stencil, shape: Shape) -> Array:
+    if stencil.fill:  # the border must be cut into limbs along with the image
+        image, stencil = _filled(backend, image, stencil)
+
+    def convolve(x: Array, w: Array) -> Array:
+        return _floats(backend, x, stencil._replace(kernel=w), shape)
+
+    terms = prod([m for m, pair in zip(stencil.kernel.shape, stencil.reach, strict=True) if pair])
+    return exact_sums(backend, convolve, image, stencil.kernel, terms)
 
 
-def _reversed(array: Array) -> Array:
-    return array[(slice(None, None, -1),) * array.ndim]
+def _filled(backend: Backend, image: Array, stencil: Stencil) -> tuple[Array, Stencil]:
+    """Return integers inside their constant border, and the stencil for that array."""
+    axes = [(n, *(pair or (0, 0))) for n, pair in zip(image.shape, stencil.reach, strict=True)]
+    dtype = np.promote_types(image.dtype, np.min_scalar_type(stencil.fill))
+    if dtype.kind == "f":  # uint64 beside a signed integer
+        if stencil.fill < 0 and backend.extremes(image)[1] >= 2**63:
+            raise ArgumentError("in1 and fillvalue fit in no one integer dtype; convert to float64")
+        dtype = np.dtype(np.int64)
+    padded = backend.temporary(tuple(map(sum, axes)), dtype)
+    backend.assign(padded, stencil.fill)
+    backend.assign(padded[tuple(slice(before, before + n) for n, before, _ in axes)], image)
+    return padded, stencil._replace(reach=tuple(pair and (0, 0) for pair in stencil.reach), fill=0)
+
+
+def _summable(backend: Backend, array: Array, dtype: np.dtype[Any]) -> Array:
+    """Return an array in the precision of the sums. A real one stays real."""
+    is_part = dtype.kind == "c" and array.dtype.kind != "c"
+    return _cast(backend, array, np.finfo(dtype).dtype if is_part else dtype)
 
 
 def _cast(backend: Backend, array: Array, dtype: np.dtype[Any]) -> Array:

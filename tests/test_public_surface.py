@@ -89,9 +89,27 @@ NAMES = {
         "qr": "(a, *, overwrite_a=False)",
         "LinAlgError": (ct.ConvtuneError, np.linalg.LinAlgError),
     },
-    "convtune.signal": dict.fromkeys(
-        ("convolve", "correlate"), "(in1, in2, mode='full', method='auto', *, boundary='fill')"
-    ),
+    "convtune.signal": {
+        **dict.fromkeys(
+            ("convolve", "correlate"), "(in1, in2, mode='full', method='auto', *, boundary='fill')"
+        ),
+        **dict.fromkeys(("fftconvolve", "oaconvolve"), "(in1, in2, mode='full', axes=None)"),
+        **dict.fromkeys(
+            ("convolve2d", "correlate2d"), "(in1, in2, mode='full', boundary='fill', fillvalue=0)"
+        ),
+    },
+    "convtune.ndimage": {
+        **dict.fromkeys(
+            ("convolve", "correlate"),
+            "(input, weights, output=None, mode='reflect', cval=0.0, origin=0, *, axes=None)",
+        ),
+        **dict.fromkeys(
+            ("convolve1d", "correlate1d"),
+            "(input, weights, axis=-1, output=None, mode='reflect', cval=0.0, origin=0)",
+        ),
+        "gaussian_filter": "(input, sigma, order=0, output=None, mode='reflect', cval=0.0, "
+        "truncate=4.0, *, radius=None, axes=None)",
+    },
     "convtune.torch": {
         **{f"conv{n}d": f"({TORCH}, dilation=1, groups=1)" for n in (1, 2, 3)},
         **{

@@ -11,6 +11,7 @@ import convtune as ct
 from convtune import signal
 from convtune.core.dtypes import numpy_dtype
 from convtune.tuning.search import race
+from tests.hard_data import pick
 from tests.support import ROOT, counting, python, random
 
 MODES, FUNCTIONS = ("full", "valid", "same"), ("convolve", "correlate")
@@ -85,13 +86,83 @@ def test_against_scipy(device, untuned, name, mode):
 @pytest.mark.parametrize("boundary", ["fill", "wrap", "symm"])
 @pytest.mark.parametrize("mode", MODES)
 def test_boundaries_against_convolve2d(device, untuned, mode, boundary):
-    for seed in cases(device, 40):
+    for seed in cases(device, 60):
         rng = np.random.default_rng([seed, MODES.index(mode)])
         in1, in2 = (draw(rng, s, rng.choice(DTYPES)) for s in draw_shapes(rng, mode, 2))
-        exact = scipy.signal.convolve2d(wide(in1), wide(in2), mode, boundary)
-        name, given = ("convolve", in2) if seed % 2 else ("correlate", np.flip(in2).conj())
-        found = run(device, name, in1, given.astype(in2.dtype), mode, boundary=boundary)
+        name = ("correlate", "convolve2d", "correlate2d")[seed % 3]
+        if name == "correlate":
+            exact = scipy.signal.convolve2d(wide(in1), wide(np.flip(in2).conj()), mode, boundary)
+            found = run(device, name, in1, in2, mode, boundary=boundary)
+        else:
+            fill = draw(rng, (), pick(rng, in1, in2).dtype) * (seed % 2)
+            exact = getattr(scipy.signal, name)(wide(in1), wide(in2), mode, boundary, fill)
+            found = run(device, name, in1, in2, mode, boundary, fill)
         assert_like(found, exact, in1, in2)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_axes_against_fftconvolve(device, untuned, mode):
+    for seed in cases(device, 150):
+        rng = np.random.default_rng([seed, MODES.index(mode)])
+        rank, name = 1 + seed % 5, ("fftconvolve", "oaconvolve")[seed % 2]
+        axes = rng.permutation(rank)[: rng.integers(1, 4)]
+        kept = np.where(rng.random((2, rank)) < 0.4, 1, rng.choice([2, 3, 17], rank))
+        kept[:, axes] = (
+            draw_shapes(rng, mode, len(axes)) if rank < 3 else [[5], [rng.integers(1, 8)]]
+        )
+        in1, in2 = (draw(rng, shape, rng.choice(DTYPES)) for shape in kept)
+        axes = (axes - rank * rng.integers(2)).tolist()
+        exact = scipy.signal.fftconvolve(wide(in1), wide(in2), mode, axes)
+        like = [np.ones(2, array.dtype) for array in (in1, in2)]
+        like = scipy.signal.fftconvolve(*like)
+        assert_like(run(device, name, in1, in2, mode, axes), exact, like, like)
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        ((2, 40, 50, 3), (1, 19, 17, 1)),  # colours, which a large kernel moves to the front
+        ((2, 20, 30, 3), (1, 3, 3, 3)),
+        ((6, 2, 7, 2, 8, 20), (2, 1, 3, 1, 2, 1)),
+        ((5, 3000), (5, 700)),
+        ((1, 3000), (19, 300)),
+    ],
+)
+def test_stacks_and_banks(untuned, shapes):
+    in1, in2 = (random(shape, "float64") for shape in shapes)
+    axes = [axis for axis, (n, m) in enumerate(zip(*shapes, strict=True)) if n > m > 1]
+    exact = scipy.signal.fftconvolve(in1, in2, axes=axes)
+    assert_like(signal.fftconvolve(in1, in2, axes=axes), exact, in1, in2)
+
+
+def test_fftconvolve_counts_bools_and_takes_empty_arrays(untuned):
+    assert signal.fftconvolve([True, True, False], [True, True]).tolist() == [1, 2, 1, 0]
+    assert signal.oaconvolve(np.ones((2, 0)), np.ones((3, 3))).shape == (0,)
+
+
+def test_a_fill_is_exact_beside_integers(device, untuned):
+    image, kernel = np.uint8([[255]]), np.int64([[1, 2]])
+    for fill in (-3, 2**60 + 1):
+        found = run(device, "convolve2d", image, kernel, fillvalue=fill)
+        assert found.tolist() == [[255 + 2 * fill, 510 + fill]]
+
+
+@pytest.mark.parametrize(
+    ("name", "shapes", "options", "message"),
+    [
+        ("fftconvolve", [(3, 4), (2, 2)], {"axes": 1}, "broadcast along all axes but"),
+        ("fftconvolve", [(3,), (2,)], {"axes": []}, "axes is empty"),
+        ("oaconvolve", [(3,), (2,)], {"axes": [0, -1]}, "distinct axes"),
+        ("oaconvolve", [(3,), (2,)], {"axes": 1}, "of an array with 1"),
+        ("convolve2d", [(3,), (2,)], {}, "two axes each"),
+        ("convolve2d", [(3, 3), (2, 2)], {"fillvalue": 1j}, "both inputs are real"),
+        ("convolve2d", [(3, 3), (2, 2)], {"fillvalue": np.nan}, "no int64"),
+        ("correlate2d", [(3, 3), (2, 2)], {"fillvalue": [1, 2]}, "one number"),
+    ],
+)
+def test_bad_axes_and_fills(name, shapes, options, message):
+    with pytest.raises(ct.ArgumentError, match=message):
+        getattr(signal, name)(*(np.ones(shape, int) for shape in shapes), **options)
 
 
 @pytest.mark.parametrize(("boundary", "theirs"), [("wrap", "wrap"), ("symm", "reflect")])
@@ -156,7 +227,7 @@ def test_scalars_and_an_empty_signal(device, untuned):
 @pytest.mark.parametrize(
     ("in1", "in2", "options", "message"),
     [
-        (np.ones((2,) * 4), np.ones((2,) * 4), {}, "at most 3 axes"),
+        (np.ones((2,) * 4), np.ones((2,) * 4), {}, "at most 3 axes at once"),
         (np.ones((2, 2)), [1], {}, "same number of axes"),
         ([], [1], {}, "no empty array"),
         ([1], [], {"mode": "same"}, "no empty array"),
@@ -201,6 +272,7 @@ def test_arrays_on_two_devices(gpu):
 
 
 def test_one_search_serves_both_functions_and_the_plain_sum(quick_searches, restart):
+    ct.configure(on_miss="tune")
     image, kernel = random((90, 100)), random((31, 31))
     exact = scipy.signal.convolve(wide(image), wide(kernel), "same")
     with counting() as counts:
@@ -213,6 +285,7 @@ def test_one_search_serves_both_functions_and_the_plain_sum(quick_searches, rest
 
 def test_a_search_without_a_plain_sum_is_repeated_for_direct(quick_searches, monkeypatch):
     monkeypatch.setattr(race, "_ENDLESS", race.Allowance(0, 0))
+    ct.configure(on_miss="tune")
     image = np.ones((150, 150), "float32")
     with counting() as counts:
         signal.correlate(image, image, "same")
@@ -309,8 +382,9 @@ def test_wide_integers_cannot_be_captured(gpu, monkeypatch):
 
 def test_it_is_imported_only_on_demand_and_needs_no_scipy():
     code = """
-        assert "convtune.signal" not in sys.modules
-        from convtune import signal
+        assert not {"convtune.signal", "convtune.ndimage"} & set(sys.modules)
+        from convtune import ndimage, signal
+        ndimage.gaussian_filter(np.ones(500), 2, 1)
         signal.convolve(np.ones(500), np.ones(50))
         print([name for name in sys.modules if name.startswith("scipy")])
     """

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from convtune.core.problem import Epilogue, Padding, Problem, Shape
+from convtune.core.problem import Epilogue, Problem, Shape
 from convtune.errors import OutOfMemoryError
 
 # A NumPy or CuPy array. Code that serves both kinds may make views of an array, and must ask the
@@ -134,16 +134,16 @@ class Device(ABC):
         """Return a C-contiguous copy of any view, in another dtype."""
 
     @abstractmethod
-    def padded(self, array: Array, padding: Padding, mode: str) -> Array:
-        """Return a temporary with borders around ``array``. ``mode`` is one of ``numpy.pad``'s."""
+    def assign(self, target: Array, source: Array | complex, where: Array | None = None) -> None:
+        """Like ``copy``, from any dtype or from a number, and perhaps only where a mask is set."""
 
     @abstractmethod
     def round(self, array: Array) -> None:
         """Replace each value by the nearest whole number."""
 
     @abstractmethod
-    def elementwise(self, ufunc: str, array: Array, other: Array | int) -> Array:
-        """Return the result of one of NumPy's binary ufuncs, such as ``"add"``."""
+    def elementwise(self, ufunc: str, array: Array, *other: Array | float) -> Array:
+        """Return the result of one of NumPy's ufuncs, such as ``"add"``."""
 
     @abstractmethod
     def extremes(self, array: Array) -> tuple[Any, Any]:

@@ -63,14 +63,14 @@ def run_as_real(
 def conjugate(backend: Backend, array: Array) -> Array:
     with backend.active():
         result = backend.dense_copy(array)
-        backend.copy(_parts(result)[..., 1], _negated(backend, _parts(array)[..., 1]))
+        backend.copy(parts(result)[..., 1], _negated(backend, parts(array)[..., 1]))
     return result
 
 
 def complex_sum(backend: Backend, array: Array, axes: Shape) -> Array:
-    sums = backend.sum(_parts(array), axes)
+    sums = backend.sum(parts(array), axes)
     result = backend.empty(sums.shape[:-1], array.dtype)
-    backend.copy(_parts(result), sums)
+    backend.copy(parts(result), sums)
     return result
 
 
@@ -78,7 +78,7 @@ def _real_dtype(array: Array) -> np.dtype[Any]:
     return np.dtype(f"f{array.dtype.itemsize // 2}")
 
 
-def _parts(array: Array) -> Array:
+def parts(array: Array) -> Array:
     """Return a view with one more axis: the real part, then the imaginary one."""
     return array[..., None].view(_real_dtype(array))
 
@@ -125,7 +125,7 @@ def _negated(backend: Backend, real: Array) -> Array:
 def _matrices(backend: Backend, w: Array) -> Array:
     """Return the real filter for a complex one. Both have their channels last."""
     filters, *kernel, depth = w.shape
-    real, imaginary = _parts(w)[..., 0], _parts(w)[..., 1]
+    real, imaginary = parts(w)[..., 0], parts(w)[..., 1]
     matrices = backend.temporary((filters, 2, *kernel, depth, 2), real.dtype)
     backend.copy(matrices[:, 0, ..., 0], real)
     backend.copy(matrices[:, 0, ..., 1], _negated(backend, imaginary))
@@ -141,12 +141,12 @@ def _fold(backend: Backend, problem: Problem, matrices: Array, given: Operands) 
     dw = given.result
     if given.z is not None:
         dw = backend.temporary(dw.shape, dw.dtype)
-    parts = _parts(_channels_last(problem, dw, problem.w))
+    halves = parts(_channels_last(problem, dw, problem.w))
     for part, sign in ((0, 1.0), (1, -1.0)):
         total = backend.dense_copy(matrices[:, part, ..., 0])
         other = backend.dense_copy(matrices[:, 1 - part, ..., 1])
         _combine(backend, Operands(total, None, total, None, other, beta=sign))
-        backend.copy(parts[..., part], total)
+        backend.copy(halves[..., part], total)
     if given.z is not None:
         total = _interleaved(dw)
         _combine(

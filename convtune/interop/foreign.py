@@ -31,8 +31,8 @@ _ordinary: set[type] = {tuple}  # the types of arguments that have proved not to
 def takes_foreign_arrays(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """Let a function of NumPy and CuPy arrays take foreign arrays too.
 
-    The function may write only to ``out``, or to ``a`` if ``overwrite_a`` is given. It may return
-    arrays, tuples and dicts of arrays, and pullbacks.
+    The function may write only to ``out`` or ``output``, or to ``a`` if ``overwrite_a`` is given.
+    It may return arrays, tuples and dicts of arrays, and pullbacks.
     """
     all_ordinary = _ordinary.issuperset
 
@@ -98,7 +98,7 @@ def call_on_views(function: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
     arrays = [(name, part) for name, part in parts if is_foreign(part) or _is_native(part)]
     if kwargs.get("overwrite_a") and not _writable(arrays[0][1]):
         kwargs["overwrite_a"] = False
-    _check(arrays, {"out", arrays[0][0]} if kwargs.get("overwrite_a") else {"out"})
+    _check(arrays, {"out", "output", *([arrays[0][0]] if kwargs.get("overwrite_a") else [])})
     with ExitStack() as stack:
         exchange = _Exchange(arrays, stack)
         args = tuple(exchange.take(value, name) for name, value in zip(names, args, strict=False))

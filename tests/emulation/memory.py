@@ -16,12 +16,11 @@ _MOST_POISONED = 2**23
 class DeviceArray:
     """The part of ``cupy.ndarray`` that launches nothing. Any other use of it is an error."""
 
-    flags = SimpleNamespace()
-
     def __init__(self, values, device):
         self.values, self.device = values, device
         self.shape, self.strides, self.dtype = values.shape, values.strides, values.dtype
         self.size, self.ndim, self.nbytes = values.size, values.ndim, values.nbytes
+        self.flags = SimpleNamespace(c_contiguous=values.flags.c_contiguous)
 
     def reshape(self, *shape):
         return DeviceArray(self.values.reshape(*shape, copy=False), self.device)

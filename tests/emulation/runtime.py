@@ -250,21 +250,31 @@ class EmulatedRuntime:
     def converted(self, array, dtype):
         return self._computed(lambda values: values, array, array.shape, dtype)
 
-    def padded(self, array, padding, mode):
-        shape = tuple(size + sum(pair) for size, pair in zip(array.shape, padding, strict=True))
-        return self._computed(
-            lambda values: np.pad(values, padding, mode), array, shape, array.dtype
-        )
+    def assign(self, target, source, where):
+        given = {"src": source, "where": True if where is None else where}
+        arrays = {name: value for name, value in given.items() if not np.isscalar(value)}
+        assert not any(meet(target.values, array.values) for array in arrays.values())
+
+        def work(values, *read):
+            np.copyto(values, casting="unsafe", **given | dict(zip(arrays, read, strict=True)))
+
+        self.enqueue(work, [Region.of(array) for array in (target, *arrays.values())])
 
     def round(self, array):
         self.enqueue(lambda values: np.rint(values, out=values), [Region.of(array)])
 
-    def elementwise(self, ufunc, array, other):
-        function = getattr(np, ufunc)
-        if isinstance(other, int):
-            return self._computed(lambda a: function(a, other), array, array.shape, array.dtype)
-        result = self.empty(array.shape, np.result_type(array.dtype, other.dtype))
-        self.enqueue(function, [Region.of(array), Region.of(other), Region.of(result)])
+    def elementwise(self, ufunc, array, *other):
+        numbers = [value for value in other if np.isscalar(value)]
+        arrays = [array, *other[len(numbers) :]]
+
+        def compute(*values):
+            return getattr(np, ufunc)(*values, *numbers)
+
+        def work(target, *values):
+            target[...] = compute(*values)
+
+        result = self.empty(array.shape, compute(*(np.empty(0, a.dtype) for a in arrays)).dtype)
+        self.enqueue(work, [Region.of(a) for a in (result, *arrays)])
         return result
 
     def extremes(self, array):

@@ -18,13 +18,14 @@ from convtune.backends.cpu.pointers import LINE, address, aligned_empty
 from convtune.backends.cpu.threads import thread_count
 from convtune.backends.device import Array, Operands
 from convtune.core.dtypes import compute_dtype
-from convtune.core.problem import Epilogue, Padding, Problem, Shape
+from convtune.core.problem import Epilogue, Problem, Shape
 from convtune.core.units import format_size
 
 __all__ = ["CpuBackend", "thread_count"]
 
 # Elementwise work takes this many elements at a time, so that its temporaries stay small.
 _CHUNK = 2**16
+_CACHED_BYTES = 2**18  # of a block that is copied while it stays in a core's cache
 
 
 class CpuBackend(Backend):
@@ -78,21 +79,26 @@ class CpuBackend(Backend):
         return np.asarray(array)
 
     def copy(self, target: Array, source: Array) -> None:
+        if target.nbytes > _CACHED_BYTES and target.shape == source.shape:
+            return _copy_in_blocks(target, source)
         target[...] = source
 
     @np.errstate(all="ignore")
     def converted(self, array: Array, dtype: np.dtype[Any]) -> Array:
         return array.astype(dtype, order="C")
 
-    def padded(self, array: Array, padding: Padding, mode: Any) -> Array:
-        return np.pad(array, padding, mode)
+    def assign(self, target: Array, source: Array | complex, where: Array | None = None) -> None:
+        if where is None:
+            target[...] = source
+        else:
+            np.copyto(target, source, "unsafe", where)
 
     def round(self, array: Array) -> None:
         np.rint(array, out=array)
         array += 0.0  # a sum that is just below zero would print as -0
 
-    def elementwise(self, ufunc: str, array: Array, other: Array | int) -> Array:
-        return getattr(np, ufunc)(array, other)
+    def elementwise(self, ufunc: str, array: Array, *other: Array | float) -> Array:
+        return getattr(np, ufunc)(array, *other)
 
     def extremes(self, array: Array) -> tuple[Any, Any]:
         return array.min(), array.max()
@@ -130,6 +136,27 @@ class CpuBackend(Backend):
         for start in range(0, dy.size, _CHUNK):
             part = slice(start, start + _CHUNK)
             result[part] = times_slope(epilogue, saved[part].astype(dtype), dy[part].astype(dtype))
+
+
+def _copy_in_blocks(target: Array, source: Array) -> None:
+    """NumPy goes in the target's order, so in a transposition it reads each line many times."""
+    steps = {a: (abs(target.strides[a]), abs(source.strides[a])) for a in range(target.ndim)}
+    axes = [axis for axis in steps if target.shape[axis] > 1]
+    rows, columns = (min(axes, key=lambda axis: steps[axis][side]) for side in (0, 1))
+    if rows == columns or np.may_share_memory(target, source):
+        target[...] = source
+        return
+    slowest = max(axes, key=lambda axis: min(steps[axis]))  # in both arrays
+    length = max(1, _CACHED_BYTES * target.shape[slowest] // target.nbytes)
+    # A row of a few cells, such as a pixel's colours, would cost more than its cells.
+    is_short = target.shape[rows] <= 4 and rows != slowest
+    index = [slice(None)] * target.ndim
+    for start in range(0, target.shape[slowest], length):
+        index[slowest] = slice(start, start + length)
+        for cell in range(target.shape[rows] if is_short else 1):
+            if is_short:
+                index[rows] = slice(cell, cell + 1)
+            target[tuple(index)] = source[tuple(index)]
 
 
 def _blas() -> str:

@@ -14,7 +14,7 @@ from convtune.backends.cpu.onednn.estimate import LEAST as _LEAST_OF_OTHERS
 from convtune.backends.cpu.splits import work_of
 from convtune.backends.cpu.task import Task
 from convtune.core import address_space
-from convtune.core.problem import Problem
+from convtune.core.problem import FORWARD, Problem
 
 _ESTIMATE = attrgetter("estimate")
 # An offer may take this many seconds to set up, plus what it could save in this many calls.
@@ -50,7 +50,8 @@ def _by_estimate(problem: Problem, effort: str, threads: int) -> Iterator[Candid
     best = min(map(_ESTIMATE, waiting), default=inf)
     # Estimating oneDNN and NumPy is slow, so it waits until their least possible time is reached.
     others = partial(_other_offers, problem, effort, threads, best)
-    waiting.append(Offer(_LEAST_OF_OTHERS, others))
+    is_hopeless = best < inf and _is_plain_signal(problem)
+    waiting.append(Offer(max(_LEAST_OF_OTHERS, best if is_hopeless else 0), others))
     while waiting:
         waiting.sort(key=_ESTIMATE)
         first = waiting.pop(0)
@@ -59,6 +60,13 @@ def _by_estimate(problem: Problem, effort: str, threads: int) -> Iterator[Candid
             yield first
         elif effort == "exhaustive" or _repays_setup(first, min(best, first.estimate)):
             waiting[:0] = first.make()
+
+
+def _is_plain_signal(problem: Problem) -> bool:
+    """Tell whether both "rows" and the compiled FFT apply to one channel. One of them then wins."""
+    is_dense = max((1, *problem.stride, *problem.dilation)) == 1
+    is_wide = problem.dtype in ("float32", "float64")
+    return problem.w[:2] == (1, 1) and problem.pass_ == FORWARD and is_dense and is_wide
 
 
 def _repays_setup(offer: Offer, best: float) -> bool:

@@ -25,6 +25,7 @@ from convtune.core.problem import Problem
 from convtune.errors import UnsupportedError
 
 _MOST_KERNELS = 256  # compiled kernels kept in memory, of 50 to 270 KiB each
+_FAVOURED_TAPS = 1000  # here an FFT needs under a tenth of a plain sum's multiplications
 
 
 class CudaBackend(CudaDevice, Backend):
@@ -59,8 +60,10 @@ class CudaBackend(CudaDevice, Backend):
     def offers(self, problem: Problem, effort: str, limit: int) -> Iterator[Candidate]:
         offers = self.planner.offers(problem, effort == "exhaustive", limit)
         engines = (CudnnCandidate(self, self.plans, problem, offer) for offer in offers)
-        # cuDNN's favourite is the heuristic's choice. cuFFT is next, so that every search times it.
-        yield from islice(engines, 1)
+        # The heuristic takes cuDNN's favourite, unless a signal has a very large kernel. cuFFT is
+        # first or second, so that every search times it.
+        is_signal = problem.w[1] <= 2 and prod(problem.w[2:]) >= _FAVOURED_TAPS
+        yield from islice(engines, 0 if is_signal else 1)
         if prod(problem.w[2:]) >= FEWEST_TAPS:
             yield from _if_supported(lambda: CufftCandidate(self.cufft, problem))
         yield from engines

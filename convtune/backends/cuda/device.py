@@ -15,7 +15,7 @@ from convtune.backends.cuda.kernels import FUNCTIONS, VECTOR_BYTES
 from convtune.backends.cuda.runtime import Runtime
 from convtune.backends.device import Array, Device, Operands, Timing
 from convtune.core.dtypes import ITEMSIZE, compute_dtype
-from convtune.core.problem import NHWC, Epilogue, Padding, Problem, Shape
+from convtune.core.problem import NHWC, Epilogue, Problem, Shape
 from convtune.errors import DeviceLostError
 
 
@@ -110,16 +110,15 @@ class CudaDevice(Device):
         with self._keeping_temporaries():
             return self.runtime.converted(array, dtype)
 
-    def padded(self, array: Array, padding: Padding, mode: str) -> Array:
-        with self._keeping_temporaries():
-            return self.runtime.padded(array, padding, mode)
+    def assign(self, target: Array, source: Array | complex, where: Array | None = None) -> None:
+        self.runtime.assign(target, source, where)
 
     def round(self, array: Array) -> None:
         self.runtime.round(array)
 
-    def elementwise(self, ufunc: str, array: Array, other: Array | int) -> Array:
+    def elementwise(self, ufunc: str, array: Array, *other: Array | float) -> Array:
         with self._keeping_temporaries():
-            return self.runtime.elementwise(ufunc, array, other)
+            return self.runtime.elementwise(ufunc, array, *other)
 
     def extremes(self, array: Array) -> tuple[Any, Any]:
         return self.runtime.extremes(array)

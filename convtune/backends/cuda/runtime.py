@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convtune.backends.device import Array
-from convtune.core.problem import Padding, Shape
+from convtune.core.problem import Shape
 from convtune.errors import DeviceError, OutOfMemoryError
 
 _THREADS_PER_BLOCK = 256
@@ -237,15 +237,16 @@ class Runtime:
     def converted(self, array: Array, dtype: np.dtype[Any]) -> Array:
         return array.astype(dtype, order="C")
 
-    def padded(self, array: Array, padding: Padding, mode: str) -> Array:
-        return self._cupy.pad(array, padding, mode)
+    def assign(self, target: Array, source: Array | complex, where: Array | None) -> None:
+        source = target.dtype.type(source) if np.isscalar(source) else source
+        self._cupy.copyto(target, source, "unsafe", where)
 
     def round(self, array: Array) -> None:
         self._cupy.rint(array, out=array)
 
-    def elementwise(self, ufunc: str, array: Array, other: Array | int) -> Array:
-        other = array.dtype.type(other) if isinstance(other, int) else other
-        return getattr(self._cupy, ufunc)(array, other)
+    def elementwise(self, ufunc: str, array: Array, *other: Array | float) -> Array:
+        others = (array.dtype.type(value) if np.isscalar(value) else value for value in other)
+        return getattr(self._cupy, ufunc)(array, *others)
 
     def extremes(self, array: Array) -> tuple[Any, Any]:
         return array.min().item(), array.max().item()

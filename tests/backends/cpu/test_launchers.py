@@ -1,6 +1,7 @@
 """Launchers: running a candidate on addresses alone."""
 
 import gc
+import itertools
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -69,3 +70,12 @@ def test_a_convolution_in_the_middle_of_another_leaves_it_alone():
         finally:
             sys.setprofile(None)
         np.testing.assert_array_equal(found, expected, candidate.name)
+
+
+@pytest.mark.parametrize("axes", list(itertools.permutations(range(3))))
+def test_a_large_copy_between_any_orders(axes):
+    for shape in ((150, 300, 3), (2, 7, 9000), (1, 400, 400)):
+        source = np.arange(np.prod(shape), dtype="float32").reshape(shape)[:, ::-1].transpose(axes)
+        target = np.zeros(source.shape, "float32")
+        backends.host(1).copy(target, source)
+        np.testing.assert_array_equal(target, source)

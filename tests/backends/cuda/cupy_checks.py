@@ -98,12 +98,15 @@ def test_cupys_own_kernels_take_bfloat16(stream):
     assert names[-1] == "cupy_copy__float32_bfloat16"
 
 
-@pytest.mark.parametrize("mode", ["wrap", "symmetric"])
-def test_what_signals_ask_of_cupy(stream, mode):
+def test_what_signals_ask_of_cupy(stream):
     array = runtime.converted(runtime.upload(np.ones((3, 4), "int8"))[::-1].T, np.dtype("float64"))
-    padded = runtime.padded(array, ((9, 0), (1, 2)), mode)
-    runtime.round(padded)
-    assert (padded.shape, padded.dtype, array.strides) == ((13, 6), np.float64, (24, 8))
+    patch, finite = runtime.empty((9, 3), np.dtype("float32")), runtime.elementwise("isinf", array)
+    runtime.assign(patch[:4], array[::-1], finite)
+    runtime.assign(patch[4:8], np.nan, runtime.elementwise("greater", array, 0))
+    runtime.assign(patch[8:], 2, None)
+    runtime.assign(patch, runtime.elementwise("add", array, 0.5)[:1], None)
+    runtime.round(patch)
+    assert array.strides == (24, 8) and array.flags.c_contiguous and finite.dtype == bool
     names, streams = zip(*steps(), strict=True)
     assert set(streams) == {stream} and "synchronize" not in names and "rint" in names[-1]
 

@@ -81,8 +81,9 @@ def test_a_call_holds_only_its_result_and_its_workspace(gpu):
 
 
 @pytest.mark.cudnn
-def test_direct_and_exclude_keep_it_out(gpu, quick_searches):
-    image, kernel = gpu.array(random((30, 30))), gpu.array(random((11, 11)))
+def test_direct_and_exclude_keep_it_out(gpu):
+    image, kernel = gpu.array(random((40, 40))), gpu.array(random((32, 32)))
+    signal.convolve(image, kernel[:11, :11])  # the heuristic takes it only for the large kernel
     signal.convolve(image, kernel, method="direct")
     with ct.settings(exclude="fft"):
         signal.convolve(image, kernel, "same")

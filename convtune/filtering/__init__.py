@@ -1,0 +1,1 @@
+"""What ``signal`` and ``ndimage`` share: sliding a kernel over an array of any number of axes."""
