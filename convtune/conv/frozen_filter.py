@@ -25,7 +25,10 @@ class FrozenFilter:
     this object as its second operand.
     """
 
-    def __init__(self, w: Array, bias: Array | None = None, scales: Array | None = None) -> None:
+    def __init__(
+        self, w: Array, bias: Array | None = None, scales: Array | None = None, copy: bool = True
+    ) -> None:
+        """Without ``copy``, the caller promises that ``w`` never changes, so it may be kept."""
         spec = spec_of(w, "w")
         self.backend = backend = spec.backend
         self.order = read_order([(spec.shape, spec.strides)], spec.dtype.itemsize, NCHW)
@@ -35,7 +38,9 @@ class FrozenFilter:
                     "a filter cannot be frozen during CUDA graph capture, which only records its "
                     "copy; freeze it before the capture"
                 )
-            self._dense = backend.dense_copy(w.transpose(memory_axes(w.ndim, self.order)))
+            w = w.transpose(memory_axes(w.ndim, self.order))
+            is_usable = spec.aligned and is_dense(w.shape, w.strides, w.dtype.itemsize)
+            self._dense = w if is_usable and not copy else backend.dense_copy(w)
             self.bias = None if bias is None else backend.dense_copy(bias).reshape(-1)
             backend.synchronize()  # the next call may be on another stream
         self.scales = None if scales is None else kept_scales(backend, scales, w.dtype.name)

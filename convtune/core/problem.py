@@ -108,6 +108,12 @@ class Problem(NamedTuple):
         unscaled = self._replace(epilogue=self.epilogue._replace(scales=False))
         return list(dict.fromkeys([self, unscaled, self.bare, thawed, thawed.bare]))
 
+    @_recent
+    def resized(self, x: Shape) -> "Problem | None":
+        """Return the canonical problem for another size of x, or None if that has no results."""
+        problem = self._replace(x=x).canonical()
+        return None if problem.empty else problem
+
     def in_memory(self, shape: Shape) -> Shape:
         """Return ``shape`` with its axes as they lie in memory."""
         return tuple(shape[axis] for axis in memory_axes(len(shape), self.order))

@@ -1,6 +1,8 @@
 """The whole pass, and running the graph that it makes."""
 
 from collections.abc import Sequence
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -37,7 +39,7 @@ class Program:
         buffers.work_in_place(graph)
         self._sizes = buffers.assign_buffers(graph)
         attributes = {n.target: weights.attribute(n) for n in graph.find_nodes(op="get_attr")}
-        self._forward = GraphModule(attributes, graph).forward
+        self._forward = _without_cycles(GraphModule(attributes, graph))
         self._idle: list[Run] = []  # one for each call that has run at the same time as another
 
     def __call__(self, *inputs: Any, plans: list[TensorPlan] | None = None) -> Any:
@@ -60,6 +62,13 @@ class Program:
         run = Run(self._sizes)
         run.begin(conditions(), observed=True)
         return self._forward(run, *inputs)
+
+
+def _without_cycles(module: GraphModule) -> Any:
+    """Return a module's ``forward`` alone, so that deleting it frees the steps' memory at once."""
+    names = {str(node.target).partition(".")[0] for node in module.graph.find_nodes(op="get_attr")}
+    holder = SimpleNamespace(**{name: getattr(module, name) for name in names})
+    return partial(type(module).forward, holder)
 
 
 def conditions() -> tuple[Any, ...]:

@@ -28,7 +28,7 @@ class Frozen:
     def __init__(self, w: Tensor) -> None:
         loan = tensors.Loan(w)
         with loan.active():
-            self.filter = FrozenFilter(tensors.as_array(w, "weight"))
+            self.filter = FrozenFilter(tensors.as_array(w, "weight"), copy=False)
         self.weight: Tensor = loan.as_tensor(self.filter.w)
 
 
@@ -45,6 +45,7 @@ class Step:
         self.weight: Any = frozen and frozen.weight
         self._bias = None if bias is None else bias.clone(memory_format=torch.contiguous_format)
         self._scales = scales
+        self._any_size: Problem | None = None  # a checked problem, from which the others follow
 
     def convolve(self, run: Run, x: Tensor, z: Tensor | None, *weights: Any) -> Tensor:
         """A live step's ``weights`` are its filter, its bias and perhaps its scales."""
@@ -102,11 +103,17 @@ class Step:
 
     def _problem(self, x: Tensor, w: Tensor, bias: Any, z: Any, scales: Any) -> Problem:
         layer = self.layer
+        if self._any_size and (problem := self._any_size.resized(tuple(x.shape))):
+            return problem
         problem = kernel.problem_of(layer.options(tuple(x.shape), tuple(w.shape)), x, w, bias)
         terms: Any = {} if scales is None else {"scales": True, "bias": True}
         terms |= {"beta": z is not None, "activation": layer.activation, "slope": layer.slope}
         epilogue = problem.epilogue._replace(**terms)
-        return problem._replace(epilogue=epilogue, frozen=self._filter is not None)
+        problem = problem._replace(epilogue=epilogue, frozen=self._filter is not None)
+        if problem.frozen and not layer.transposed:
+            order = NHWC if layer.channels_last else NCHW
+            self._any_size = problem._replace(padding=layer.padding, order=order)
+        return problem
 
 
 def _dense(tensor: Tensor, strides: Shape, alignment: int) -> Tensor:
