@@ -5,8 +5,8 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from contextvars import ContextVar
-from functools import cache
+from contextvars import ContextVar, copy_context
+from functools import cache, lru_cache
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
@@ -59,6 +59,10 @@ class Settings(NamedTuple):
     @property
     def tunes_on_miss(self) -> bool:
         return self.on_miss == "tune" and not self.deterministic
+
+    @property
+    def borrows(self) -> bool:
+        return self.on_miss in ("nearest", "gradual")
 
     @property
     def tunes_gradually(self) -> bool:
@@ -258,6 +262,18 @@ def current() -> Settings:
         resolved = process._replace(**block.given)
         block.resolved = (process, resolved)
     return resolved
+
+
+def with_on_miss(on_miss: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a function as within ``settings(on_miss=...)``, which takes far longer to enter."""
+    context = copy_context()
+    context.run(_block.set, _inner_block(_block.get(), on_miss))
+    return context.run(function, *arguments)
+
+
+@lru_cache(16)
+def _inner_block(outer: _Block | None, on_miss: str) -> _Block:
+    return _Block((outer.given if outer else {}) | {"on_miss": on_miss})
 
 
 def origins(block: str) -> dict[str, str]:

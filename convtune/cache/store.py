@@ -122,6 +122,12 @@ class Store:
         saved = self._read(lambda table: table.adjacent_keys(key)) or []
         return saved + similar.adjacent(sorted(self._unsaved.copy()), key)
 
+    def stamp(self) -> object:
+        """Return a value that changes when the keys may have changed."""
+        if "read" in self._troubled:
+            return object()
+        return self._database and self._database.stamp(), len(self._unsaved)
+
     def _seen_now(self) -> _Seen:
         stamp = () if self._database is None else self._database.stamp()
         if stamp != self._seen.stamp:

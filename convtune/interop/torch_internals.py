@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import Context
 from typing import Any
 
@@ -329,11 +329,17 @@ class Examples:
     """Makes the values without data that the nodes of one graph have in ``meta["val"]``."""
 
     def __init__(self) -> None:
+        self._mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
+        self._sizes: dict[int, Any] = {}
+
+    @property
+    def _shapes(self) -> Any:
+        """This imports the compiler, which takes seconds, so a graph of fixed sizes has none."""
         from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-        self._shapes = ShapeEnv(specialize_zero_one=False, duck_shape=False)
-        self._mode = fake_tensor.FakeTensorMode(shape_env=self._shapes, allow_non_fake_inputs=True)
-        self._sizes: dict[int, Any] = {}
+        if self._mode.shape_env is None:
+            self._mode.shape_env = ShapeEnv(specialize_zero_one=False, duck_shape=False)
+        return self._mode.shape_env
 
     def size(self, number: int, hint: int) -> Any:
         """Return the same free size for the same number. ``hint`` is as ``size_hint`` gives it."""
@@ -353,7 +359,7 @@ class Examples:
 
     def tensor(self, shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
         # A guard could fix a free size at the example's.
-        with self._shapes.suppress_guards():
+        with self._shapes.suppress_guards() if self._sizes else nullcontext():
             blank = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
             return fake_tensor.FakeTensor(self._mode, blank, device)
 

@@ -1,7 +1,6 @@
 """``optimize``: a model for inference, with its convolutions frozen and fused."""
 
 import copy
-import functools
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,12 +16,11 @@ from convtune.errors import ArgumentError, ArgumentTypeError
 from convtune.interop import torch_internals
 from convtune.torch import saving
 from convtune.torch.capture import exported, nests, weights
-from convtune.torch.capture.facade import Parameters, attributes_of
+from convtune.torch.capture.facade import attributes_of
+from convtune.torch.capture.graphs import Graphs
 from convtune.torch.capture.journal import is_dense
 from convtune.torch.capture.rehearsal import Rehearsal
-from convtune.torch.capture.signature import Arrangement, FlatCall, autocast_of, summary
-from convtune.torch.capture.state import Slot
-from convtune.torch.capture.variant import Variant, choose
+from convtune.torch.capture.signature import sizes_of
 from convtune.torch.conversion import check_model
 
 _exporting = threading.RLock()  # torch.export serves one thread at a time
@@ -86,19 +84,27 @@ def optimize(
         raise ArgumentTypeError(f"cuda_graphs is {cuda_graphs!r}; expected True, False or None")
     model = torch_internals.uncompiled(model) or model
     with _building():
-        rehearsal = Rehearsal(model, call, dynamic_shapes, cuda_graphs)
-        subject = rehearsal.subject
-        source = {
-            "variants": [variant.source for variant in rehearsal.variants],
-            "parameters": rehearsal.parameters._asdict(),
-            "arrangement": rehearsal.arrangement._asdict(),
-            "weights": weights.weights_of(subject),
-            "cuda_graphs": cuda_graphs,
-        }
-        graphs = _Graphs(source, subject.outside_slots(), rehearsal.variants)
-        # Between calls, the program itself holds the state that is outside the model.
-        state = subject.first_state() | dict.fromkeys(graphs.outside)
-        return Optimized(graphs, state, attributes_of(subject, nests.flatten(call)[0]))
+        optimized = _rehearsed(
+            Rehearsal(model, call, dynamic_shapes, cuda_graphs), call, cuda_graphs
+        )
+    optimized._graphs.free_leftovers()
+    return optimized
+
+
+def _rehearsed(rehearsal: Rehearsal, call: Any, cuda_graphs: bool | None) -> "Optimized":
+    subject, leaves = rehearsal.subject, nests.flatten(call)[0]
+    source = {
+        "variants": [variant.source for variant in rehearsal.variants],
+        "parameters": rehearsal.parameters._asdict(),
+        "arrangement": rehearsal.arrangement._asdict(),
+        "weights": weights.weights_of(subject),
+        "example": sizes_of(leaves),
+        "cuda_graphs": cuda_graphs,
+    }
+    graphs = Graphs(source, subject.outside_slots(), rehearsal.variants)
+    # Between calls, the program itself holds the state that is outside the model.
+    state = subject.first_state() | dict.fromkeys(graphs.outside)
+    return Optimized(graphs, state, attributes_of(subject, leaves))
 
 
 @contextmanager
@@ -118,14 +124,16 @@ def restore(form: dict[str, Any]) -> "Optimized":
     with _building():
         contents = saving.opened(form)
         state, attributes = (nests.unflatten(*contents[part]) for part in ("state", "attributes"))
+        graphs = Graphs(contents["source"], {})
+        graphs.free_leftovers()
         # The state may lie in a mapped file, or in memory that another process shares.
-        return Optimized(_Graphs(contents["source"], {}), weights.copied(state), attributes)
+        return Optimized(graphs, weights.copied(state), attributes)
 
 
 class Optimized(nn.Module):
     """What ``optimize`` returns. Its weights are packed, so it has no parameters."""
 
-    def __init__(self, graphs: "_Graphs", state: dict[str, Any], attributes: dict[str, Any]):
+    def __init__(self, graphs: Graphs, state: dict[str, Any], attributes: dict[str, Any]):
         super().__init__()
         self.training = False
         self._graphs, self._state, self._attributes = graphs, state, attributes
@@ -210,7 +218,8 @@ class Optimized(nn.Module):
             for key, value in changed.items():
                 held[key].copy_(value)
             if changed.keys() - source["weights"]["slots"].keys():
-                self._graphs = _Graphs(source, self._graphs.outside)
+                self._graphs = Graphs(source, self._graphs.outside)
+                self._graphs.free_leftovers()
             self._state = state
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -236,39 +245,3 @@ class Optimized(nn.Module):
             }
         rest = {name: value for name, value in vars(self).items() if name not in _OWN}
         return restore, (saving.saved(contents),), rest
-
-
-class _Graphs:
-    """A model's variants, and the choice among them. Any thread may call it."""
-
-    def __init__(
-        self, source: dict[str, Any], outside: dict[str, Slot], variants: Any = None
-    ) -> None:
-        """``source`` is plain data, from which the variants are made unless they are given."""
-        filters: Any = []
-        self._variants: list[Variant] = variants or [
-            Variant.restored(each, filters, source["cuda_graphs"]) for each in source["variants"]
-        ]
-        self.source, self.outside = source, outside
-        self._parameters = Parameters(**source["parameters"])
-        self._arrangement = Arrangement(**source["arrangement"])
-        self._devices = self._variants[0].signature.devices
-        self._chosen: Any = functools.lru_cache(1024)(lambda key: [])
-        self.steps = self._variants[0].program.steps
-
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], state: dict[str, Any]) -> Any:
-        parameters = self._parameters
-        if kwargs or parameters.keywords or len(args) != len(parameters.positional):
-            args, kwargs = parameters.as_example(args, kwargs)
-        call = FlatCall.of((args, kwargs), state)
-        if torch.is_grad_enabled() and torch_internals.any_requires_grad(*call.leaves):
-            raise ArgumentError(
-                "an input requires grad, and an optimized module computes no gradients; call it "
-                'under torch.no_grad(), or use torch.compile(model, backend="convtune")'
-            )
-        key = tuple(map(summary, call.leaves))
-        autocast = torch_internals.any_autocast() and autocast_of(self._devices)
-        if not (chosen := self._chosen((call.layout, key, autocast))):
-            chosen.append(choose(self._variants, call))
-        self._arrangement.check(call.leaves)
-        return chosen[0].run(call, key, bool(state))

@@ -28,6 +28,7 @@ from convtune.tuning.search.gradual import Gradual
 from convtune.tuning.select import lookup
 from convtune.tuning.select.misses import cause_of_miss
 from convtune.tuning.select.selection import Empty, Query, Selection, cache_folder
+from convtune.tuning.select.sizes import NewSizes
 from convtune.tuning.select.versions import in_full
 from convtune.tuning.steps import Stepwise
 
@@ -54,6 +55,7 @@ class Tuner:
         self.choices: WeakValues[Query, Selection] = WeakValues()
         # Each deterministic call's first choice. It outlives the plan, so that the bits repeat.
         self._first_choices: dict[Query, _FirstChoice] = {}
+        self._sizes = NewSizes()
         self._changes = 0  # the calls of ``forget`` so far
         self.on_forget: list[Callable[[], None]] = []  # these drop copies of retired choices
         self._choosing = threading.RLock()  # held to add or retire a choice
@@ -66,13 +68,16 @@ class Tuner:
         self._turns.clear()
         self._choosing = threading.RLock()
         if self._gradual.cache_info().currsize:
+            sizes = self._sizes  # it knows which packed filters the child shares with its parent
             self.reset()
+            self._sizes = sizes
         self.counters.lock = threading.Lock()
 
     def reset(self) -> None:
         """Forget every plan and choice, as a new process would."""
         self.forget()
         self.plans.cache_clear()
+        self._sizes = NewSizes()
         self._delay = announcements.Delay()
         self._gradual.cache_clear()
 
@@ -114,6 +119,7 @@ class Tuner:
         """Make a new choice, and remember it for later calls."""
         changes, capturing, settings = self._changes, query.backend.capturing(), query.settings
         selection = (self._repeat if settings.deterministic else self._find)(query, capturing)
+        self._sizes.note_packing(query, selection)
         is_tuned = selection.source in ("cache", "tuned")
         if is_tuned and selection.disturbed:
             announcements.serving_disturbed(query.problem)
@@ -209,6 +215,10 @@ class Tuner:
 
     def _find(self, query: Query, capturing: bool) -> Selection:
         may_search = query.settings.tunes_on_miss and not capturing
+        if not may_search and (selection := self._sizes.if_sure_to_miss(query, self._changes)):
+            self.counters.miss()
+            announcements.missed(query, selection)
+            return selection
         selection = lookup.cached(query, lenient=not may_search)
         if selection and not (may_search and lookup.needs_search(query, selection)):
             self.counters.hit()
@@ -228,7 +238,7 @@ class Tuner:
             _warn_untuned("memory", reason, query)
         elif query.settings.tunes_on_miss:
             _warn_untuned("capture", "nothing can be tuned during CUDA graph capture", query)
-        selection = lookup.untuned(query)
+        selection = self._sizes.after_miss(query, self._changes)
         announcements.missed(query, selection)
         return selection
 

@@ -106,3 +106,19 @@ def test_a_converted_model_runs_through_convtune_and_trains(saver):
         for again in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
             assert repr(again).count("convtune") == 4
             torch.testing.assert_close(again(x), saved["y"])
+
+
+def test_an_optimized_module_of_format_1_runs_and_takes_other_weights():
+    torch = pytest.importorskip("torch")
+    saved = torch.load(HERE / "optimized1" / "model.pt", weights_only=False)
+    fast, (first, second) = saved["module"], saved["inputs"]
+    with ct.settings(on_miss="heuristic"):
+        with counting() as grown:
+            results = [fast(first), fast(x=second, scale=1.0)]
+        fast.load_state_dict(saved["other"])
+        results.append(fast(first))
+    assert grown.misses == 4
+    torch.testing.assert_close([(y.logits, y.more.rows) for y in results], saved["results"])
+    assert (results[0].more.kind.name, fast.config.more) == ("NIGHT", {"labels": ["a", "b", "c"]})
+    with pytest.raises(ct.ArgumentError, match=r"x.shape\[0\] is 5"):
+        fast(torch.ones(5, 2, 4, 5))

@@ -1,10 +1,13 @@
 """An optimized module away from its model: saved, loaded, standing in, and in forked workers."""
 
 import copy
+import gc
+import inspect
 import io
 import pickle
 import sys
 import types
+import weakref
 from multiprocessing.reduction import ForkingPickler
 
 import pytest
@@ -17,6 +20,8 @@ import convtune as ct  # noqa: E402
 import convtune.torch as ctt  # noqa: E402
 from convtune.torch import saving  # noqa: E402
 from convtune.torch.capture import listing  # noqa: E402
+from convtune.tuning.search import gradual  # noqa: E402
+from tests.support import counting, python  # noqa: E402
 from tests.torch.networks import Net, block, conv, same  # noqa: E402
 
 pytestmark = pytest.mark.usefixtures("untuned", "without_gradients")
@@ -58,8 +63,7 @@ def loaded(data, **options):
 
 def rewritten(fast):
     """Return what the rewrites made of each graph."""
-    graphs = [v.program._forward.__self__.graph for v in fast._graphs._variants]
-    return [[getattr(n.target, "__name__", n.op) for n in graph.nodes] for graph in graphs]
+    return [inspect.getsource(v.program._forward.func) for v in fast._graphs._variants]
 
 
 @pytest.fixture
@@ -176,7 +180,7 @@ def test_sending_it_to_another_process_moves_none_of_its_memory():
     assert addresses == [w.data_ptr() for w in held]
 
 
-def counting():
+def counter():
     def forward(m, x):
         m.count.add_(1)
         return m.body(x) * m.count + m.alias.sum()
@@ -190,8 +194,8 @@ def counting():
 @pytest.mark.parametrize("passage", [lambda m: m, lambda m: pickle.loads(pickle.dumps(m))])
 def test_the_state_dict_is_the_models_and_loads_both_ways(passage):
     model, other, x = (
-        nn.Sequential(conv(3, 3), counting()),
-        nn.Sequential(conv(3, 3), counting()),
+        nn.Sequential(conv(3, 3), counter()),
+        nn.Sequential(conv(3, 3), counter()),
         image(),
     )
     parent = passage(nn.Sequential(copy.deepcopy(model[0]), ctt.optimize(model[1], x)))
@@ -238,3 +242,51 @@ def test_an_exported_program_brings_its_example_and_its_free_axes():
             same(module(x), model(x))
         with pytest.raises(ct.ArgumentError, match=r"shape\[0\] is 5"):
             module(image(5))
+
+
+def test_by_default_another_size_is_tuned_only_once_it_recurs(monkeypatch):
+    fast = ctt.optimize(model := conv(3), image(), dynamic_shapes=FREE[0])
+    ct.configure(on_miss=None, effort="quick")
+    monkeypatch.setattr(gradual, "SHARE", 1e6)
+    with counting() as grown:
+        for height in (9, *range(10, 30), *[30] * (gradual.RECURS - 1)):
+            same(fast(x := image(2, height)), model(x))
+    assert grown.tuned == 1  # the example
+    with counting() as grown:
+        for _ in range(1000):
+            fast(x)
+    assert grown.tuned == 1 and grown.hits
+    with ct.settings(on_miss="tune"), counting() as grown:
+        fast(image(2, 40))
+    assert grown.tuned == 1
+
+
+def test_deleting_it_frees_its_memory_without_a_collection():
+    fast = ctt.optimize(block(), x := image())
+    gc.collect()
+    fast(x)
+    held = [step._filter for step in fast._graphs.steps]
+    held += [*fast._graphs.source["weights"]["values"].values(), fast._graphs._trimmer]
+    references = list(map(weakref.ref, held))
+    del fast, held
+    assert not any(reference() is not None for reference in references)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads Linux's counts of pages")
+def test_a_forked_worker_shares_the_packed_filters(tmp_path):
+    torch.save(
+        ctt.optimize(nn.Conv2d(1024, 1024, 3), image(1, 3, 1024), dynamic_shapes=({2: Dim.AUTO},)),
+        tmp_path / "m",
+    )
+    code = f"""
+import os, psutil, torch
+ct.configure(on_miss="nearest")
+fast = torch.load({str(tmp_path / "m")!r}, weights_only=False)
+fast(torch.ones(1, 1024, 3, 9))
+if not os.fork():
+    for height in (3, 4):
+        fast(torch.ones(1, 1024, height, 9)).square().sum()
+    os._exit(psutil.Process().memory_full_info().uss > 1024 * 1024 * 9 * 4)
+assert os.wait()[1] == 0
+"""
+    python(code)

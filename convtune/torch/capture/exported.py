@@ -21,9 +21,10 @@ def free_axes(program: ExportedProgram, call: Any) -> ShapesCollection | None:
     inputs = {
         node.name: node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")
     }
-    args, kwargs = call
-    order = program.call_spec.in_spec.child(1).context
-    leaves = torch_internals.pytree.tree_leaves((args, [kwargs.get(name) for name in order]))
+    try:
+        leaves = program.call_spec.in_spec.flatten_up_to(call)
+    except ValueError:  # the model will refuse such inputs
+        return None
     for leaf, traced in zip(leaves, map(inputs.get, names), strict=False):
         if torch.is_tensor(leaf) and torch.is_tensor(traced) and leaf.dim() == traced.dim():
             symbolic = {n: size for n, size in enumerate(traced.shape) if type(size) is not int}

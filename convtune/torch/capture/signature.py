@@ -76,7 +76,7 @@ class Signature:
         self._conditions = [
             (text, compile(text, "<sizes>", "eval")) for text in terms["conditions"]
         ]
-        self._functions = torch_internals.condition_functions()
+        self._functions = torch_internals.condition_functions() if self._conditions else {}
         autocast = {device.type: dtype for device, dtype in terms["autocast"]}
         self.devices = sorted(filter(torch.amp.is_autocast_available, autocast))
         self._autocast = tuple(map(autocast.get, self.devices))

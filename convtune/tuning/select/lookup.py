@@ -56,8 +56,11 @@ def untuned(query: Query) -> Selection:
     entries = [form.with_rejections(form.entry()) for form in forms]
     selection = _first_usable(query, stored.ranked(entries[0], Settings(), lenient=True))
     rejected = frozenset(name for entry in entries for name in entry.rejected)
-    if selection is None and query.settings.on_miss in ("nearest", "gradual"):
-        selection = borrowed(query, rejected)
+    return selection or without_entry(query, rejected)
+
+
+def without_entry(query: Query, rejected: frozenset[str]) -> Selection:
+    selection = borrowed(query, rejected) if query.settings.borrows else None
     return selection or query.by_heuristic(rejected)
 
 

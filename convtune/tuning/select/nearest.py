@@ -11,6 +11,7 @@ from typing import NamedTuple
 from convtune.cache import tiers
 from convtune.cache.entry import Environment, Search, parts_of_key
 from convtune.cache.fit import differences
+from convtune.cache.similar import EACH_SIDE
 from convtune.core.problem import Shape
 from convtune.errors import TuningError
 from convtune.tuning.choice import UNLIMITED, choose, eligible
@@ -53,23 +54,39 @@ def borrowed(query: Query, rejected: frozenset[str]) -> Selection | None:
     return None
 
 
-def _donors(query: Query) -> Iterator[Donor]:
-    """Yield the entries of this layer, with or without its epilogue, on the same hardware."""
-    own, problem, settings = query.stored.blank, query.problem, query.settings
+def stored_sizes(query: Query) -> tuple[set[Shape], bool]:
+    """Return the nearest shapes of x at which a layer has entries, and whether those are all."""
+    groups = [keys for _, keys in _similar(query)]
+    is_whole = all(len(keys) < EACH_SIDE for keys in groups)
+    return {_input_shape(key) for keys in groups for key in keys}, is_whole
+
+
+def _similar(query: Query) -> Iterator[tuple[frozenset[str], set[str]]]:
+    """Yield the keys of this layer, with or without its epilogue, on the same hardware.
+
+    They come in groups, each with the fields in which its environment differs from ours.
+    """
+    own, settings = query.stored.blank, query.settings
     for environment in tiers.environments(settings):
         differing = _differing(own.environment, environment)
-        if "device" in differing or "multiprocessors" in differing:
-            continue
-        for form in problem.with_simpler_forms():
-            wanted = own._replace(environment=environment, problem=form.key).key
-            for key in tiers.similar_keys(wanted, settings):
-                x = _input_shape(key)
-                other_cells = x[1:] != problem.x[1:]
-                ratio = abs(log(prod(x) / prod(problem.x))) if x else float("inf")
-                if not other_cells or ratio <= _FARTHEST:
-                    distance = ratio if other_cells else abs(x[0] - problem.x[0])
-                    threads, smaller = "threads" in differing, x < problem.x
-                    yield Donor(threads, other_cells, distance, bool(differing), smaller, key)
+        if "device" not in differing and "multiprocessors" not in differing:
+            for form in query.problem.with_simpler_forms():
+                wanted = own._replace(environment=environment, problem=form.key).key
+                yield differing, tiers.similar_keys(wanted, settings)
+
+
+def _donors(query: Query) -> Iterator[Donor]:
+    own = query.problem.x
+    for differing, keys in _similar(query):
+        for key in keys:
+            x = _input_shape(key)
+            other_cells = x[1:] != own[1:]
+            ratio = abs(log(prod(x) / prod(own))) if x else float("inf")
+            if not other_cells or ratio <= _FARTHEST:
+                distance = ratio if other_cells else abs(x[0] - own[0])
+                yield Donor(
+                    "threads" in differing, other_cells, distance, bool(differing), x < own, key
+                )
 
 
 @functools.lru_cache(256)
