@@ -17,7 +17,7 @@ set(portable_runs true)
 
 # Each dtype has the C++ types of its arithmetic and of its arrays.
 set(dtypes float32 float64 float16 bfloat16)
-set(float32_types REAL=float ELEMENT=float)
+set(float32_types REAL=float ELEMENT=float FLOAT32)
 set(float64_types REAL=double ELEMENT=double DOUBLE_PRECISION)
 set(float16_types REAL=float ELEMENT=Float16 SIXTEEN_BITS)
 set(bfloat16_types REAL=float ELEMENT=Bfloat16 SIXTEEN_BITS)

@@ -22,7 +22,7 @@ NUMPY = ("im2col", "banded", "tap", "fft")
 # NumPy algorithms that no longer exist. Stored searches and users' settings still name them.
 REMOVED = ("gemm", "col2im", "depthwise")
 NATIVE = (
-    *("direct", "depthwise", "dot", "rows", "matrix", "pointwise", "unfolded"),
+    *("direct", "depthwise", "dot", "rows", "sliding", "matrix", "pointwise", "unfolded"),
     *(f"winograd{tile}" for tile in ("2", "4", "6", "1x2", "1x4", "4x6")),
 )
 # In a template, each of these symbols stands for one or more of its characters.

@@ -14,6 +14,9 @@
 #include "conv/fft/method.h"
 #include "conv/pointwise.h"
 #endif
+#ifdef FLOAT32
+#include "conv/sliding.h"
+#endif
 
 // Stored searches refer to these names.
 constexpr Method METHODS[] = {
@@ -28,6 +31,9 @@ constexpr Method METHODS[] = {
     row<pointwise::PointwiseMethod>("pointwise"),
 #endif
     row<RowsMethod>("rows"),
+#ifdef FLOAT32
+    row<SlidingMethod>("sliding"),
+#endif
     row<UnfoldedMethod>("unfolded"),
     row<winograd::Squares<2, 2>>("winograd2"),
     row<winograd::Squares<4, 4>>("winograd4"),

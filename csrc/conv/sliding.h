@@ -1,0 +1,293 @@
+// The depthwise layers of mobile networks: channels-last, 3, 5 or 7 taps wide, at stride 1 or 2.
+//
+// `Depthwise` serves far more layers, and pays for that at every vector. Here a window of
+// neighbouring positions lists its cells' addresses once, with a row of zeros for the padding. Then
+// one tight loop takes it through all channels. A last, partial vector overlaps the one before it.
+#pragma once
+
+#include "base/team.h"
+#include "conv/activations.h"
+#include "conv/method.h"
+#include "conv/padding.h"
+#include "conv/window.h"
+
+class Sliding {
+  public:
+    Sliding(const Plan& plan, char* workspace)
+        : plan(plan), memory{workspace}, channels(plan.groups), vectors(ceil_div(channels, LANES)),
+          source(plan.source_shape(), channels, true), target(plan.target_shape(), channels, true),
+          each_vector(plan.taps() * LANES), size(vectors * each_vector),
+          parts(sums_filter() ? min(plan.position_parts, plan.tiles()) : 1),
+          panels(memory.take(size, plan.frozen ? 0 : parts)) {
+        team.reserve(*this, plan, memory);
+    }
+
+    Index bytes() const { return memory.used; }
+
+    PLANNING double seconds() const {
+        const double rows = 1.0 * volume(target.shape) / target.shape[3];
+        const double windows = rows * ceil_div(target.shape[3], WINDOW);
+        const double taps = plan.taps() * useful_share(plan, 1) * useful_share(plan, 2);
+        const double each = WINDOW * (taps * 1.5 * cost::MULTIPLY + 0.5 * cost::MOVE);
+        const double work = windows * (vectors * each + plan.channel_parts * 10 * cost::STEP) +
+                            cost::streaming_activations(plan) / 2;
+        const double packing = plan.frozen ? 0 : size / LANES * cost::MOVE;
+        return packing + cost::shared(work, plan.tiles() * plan.channel_parts, plan.threads());
+    }
+
+    Packing packing() const { return {size}; }
+
+    // A panel has all taps of one vector of channels, and then those of the next.
+    APART void pack(const Element* w, Real* panel) const {
+        for (Index v = 0; v < vectors; v++) {
+            const Strip strip{first_channel(v) * plan.taps(), plan.taps(), LANES, plan.taps()};
+            read_strip(w, strip, taps_of(panel, v));
+        }
+    }
+
+    APART void run(const Operands& operands) const {
+        if (sums_filter()) return sum_filter(operands);
+        if (!plan.frozen) pack(operands.second, panels);
+        const Real* panel = plan.frozen ? operands.second : panels;
+        team.share_out(*this, plan.channel_parts * plan.tiles(), [&](Worker& worker, Index item) {
+            const Range own = share(vectors, plan.channel_parts, item / plan.tiles());
+            with_geometry([&](auto taps, auto stride) {
+                convolve<taps, stride>(operands, panel, worker, plan.tile_at(item % plan.tiles()), own);
+            });
+        });
+    }
+
+  private:
+    static constexpr int MOST_CELLS = (WINDOW - 1) * 2 + 7;
+
+    // One row of the source that a window reads.
+    struct Line {
+        const Real* start;
+        Index first_tap;  // in a panel
+        const Real* cells[MOST_CELLS];
+    };
+
+    struct Worker {
+        Line *lines, *end;
+        Real *zeros, *partial;
+
+        Worker(const Sliding& owner, Arena& arena)
+            : lines(arena.take<Line>(owner.plan.kernel[1] * owner.plan.kernel[2])),
+              zeros(arena.take(owner.channels)), partial(arena.take(owner.sums_filter() * owner.size)) {
+            if (zeros) std::fill_n(zeros, owner.channels, 0);
+        }
+    };
+
+    const Plan& plan;
+    Arena memory;
+    const Index channels, vectors;
+    const Activations source, target;
+    const Index each_vector, size;  // of a panel
+    const Index parts;              // partial sums of the filter's gradient
+    Real* const panels;
+    Team<Worker> team;
+
+    bool sums_filter() const { return plan.pass == BACKWARD_FILTER; }
+    INLINE Index first_channel(Index vector) const { return min(vector * LANES, channels - LANES); }
+
+    // Backward-data is a forward pass with the taps reversed.
+    Cursor taps_of(Real* panel, Index vector) const {
+        const bool reversed = plan.flip != plan.transposed();
+        Real* first = panel + vector * each_vector + (reversed ? each_vector - LANES : 0);
+        return {first, plan.taps() + 1, reversed ? -LANES : LANES, 0};
+    }
+
+    Index first_cell(int axis, Index at) const {
+        const Index before = plan.before[axis];
+        return at * plan.stride[axis] - (plan.transposed() ? plan.span(axis) - 1 - before : before);
+    }
+
+    template <class Use>
+    INLINE void with_geometry(Use use) const {
+        with_constant<3, 7, 2>(plan.kernel[3], [&](auto taps) {
+            with_constant<1, 2>(plan.stride[3], [&](auto stride) { use(taps, stride); });
+        });
+    }
+
+    // Rows of padding are left out.
+    APART void list_lines(const Real* data, Worker& worker, Index n, Index d, Index h) const {
+        worker.end = worker.lines;
+        for (Index i = 0; i < plan.kernel[1]; i++)
+            for (Index j = 0; j < plan.kernel[2]; j++) {
+                const Index depth = first_cell(1, d) + i * plan.dilation[1];
+                const Index height = first_cell(2, h) + j * plan.dilation[2];
+                if (!source.has(1, depth) || !source.has(2, height)) continue;
+                worker.end->start = data + source.offset(n, depth, height, 0);
+                worker.end++->first_tap = (i * plan.kernel[2] + j) * plan.kernel[3] * LANES;
+            }
+    }
+
+    // Calls visit(offset in the target, positions) for each window of a box, with its cells listed.
+    template <int Cells, class Visit>
+    INLINE void each_window(const Real* data, Worker& worker, const Box& box, Visit visit) const {
+        each_row(box.size, [&](Index n, Index d, Index h) INLINED {
+            n += box.start[0], d += box.start[1], h += box.start[2];
+            list_lines(data, worker, n, d, h);
+            const Index row = target.offset(n, d, h, 0), pitch = channels;
+            for (Index w = box.start[3], end = w + box.size[3]; w < end; w += WINDOW) {
+                const Index first = first_cell(3, w), beyond = source.shape[3] - first;
+                for (Line* line = worker.lines; line < worker.end; line++) {
+                    const Real* cell = line->start + first * pitch;
+                    UNROLL for (int i = 0; i < Cells; i++, cell += pitch) line->cells[i] = cell;
+                    for (Index i = 0; i < min<Index>(-first, Cells); i++) line->cells[i] = worker.zeros;
+                    for (Index i = max<Index>(beyond, 0); i < Cells; i++) line->cells[i] = worker.zeros;
+                }
+                visit(row + w * pitch, min<Index>(WINDOW, end - w));
+            }
+        });
+    }
+
+    // A window's loads jump from cell to cell, which the CPU's own prefetcher cannot follow. But the
+    // next window's cells are one run, of which each vector of channels fetches its share.
+    template <int Cells>
+    static INLINE void fetch_share(const Real* run, Index vector) {
+        UNROLL for (Index at = 0; at < Cells * LANES; at += LINE)
+            __builtin_prefetch(run + vector * Cells * LANES + at);
+    }
+
+    // What the window after this one will be the first to read: a part of the lowest rows.
+    template <int Stride>
+    struct Upcoming {
+        const Real* runs[Stride];
+
+        INLINE Upcoming(const Sliding& owner, const Worker& worker, int cells) {
+            UNROLL for (int i = 0; i < Stride; i++) {
+                const bool has_line = worker.end - worker.lines > i;
+                runs[i] = has_line ? worker.end[-1 - i].cells[cells / 2] : worker.zeros;
+                runs[i] += max<Index>(cells - cells / 2, 512 / owner.channels) * owner.channels;
+            }
+        }
+
+        INLINE void fetch(Index vector) const {
+            UNROLL for (const Real* run : runs) fetch_share<WINDOW * Stride>(run, vector);
+        }
+    };
+
+    template <int Taps, int Stride>
+    APART void convolve(const Operands& operands, const Real* panel, Worker& worker, const Box& box,
+                        const Range own) const {
+        constexpr int CELLS = (WINDOW - 1) * Stride + Taps;
+        const Output& result = operands.result;
+        const Index pitch = channels, last = min((own.first + own.count) * LANES, channels);
+        const bool fetches = own.count == vectors;
+        each_window<CELLS>(operands.first, worker, box, [&](Index offset, Index count) INLINED {
+            const Line *lines = worker.lines, *end = worker.end;
+            const Upcoming<Stride> upcoming(*this, worker, CELLS);
+            const Output y = result.from(offset, 0);
+            const bool is_plain = count == WINDOW && !y.z && !y.scales && y.alpha == 1;
+            for (Index v = own.first; v < own.first + own.count; v++) {
+                const Index at = min(v * LANES, pitch - LANES);
+                const Real* taps = panel + v * each_vector;
+                if (fetches) upcoming.fetch(v), fetch_share<WINDOW>(y.data + max<Index>(WINDOW * pitch, 512), v);
+                Vector sums[WINDOW][1] = {};
+                for (const Line* line = lines; line < end; line++)
+                    slide<Taps, Stride>(sums, taps + line->first_tap, LANES, WINDOW,
+                                        [&](int cell, int) INLINED { return load(line->cells[cell] + at); });
+                if (is_plain) {
+                    Output{y.data + at, y.bias ? y.bias + at : nullptr, nullptr, 1, 0, y.slope, y.activation}
+                        .put(sums, LANES, [&](int r) INLINED { return r * pitch; },
+                             [](int) INLINED { return true; });
+                } else {
+                    Real copy[WINDOW + 1][LANES];
+                    UNROLL for (int r = 0; r < WINDOW; r++) store(copy[r], sums[r][0]);
+                    put_rows(y, copy[0] + v * LANES - at, v * LANES, count);
+                }
+            }
+        });
+        target.finish(result, box, {own.first * LANES, last - own.first * LANES});
+    }
+
+    // Any epilogue, and only the channels that the vector before has left.
+    APART void put_rows(const Output& y, Real* sums, Index first, Index rows) const {
+        for (Index r = 0; r < rows; r++)
+            write_channels(y, r * channels + first, first, min(LANES, channels - first), sums + r * LANES);
+    }
+
+    void sum_filter(const Operands& operands) const {
+        team.share_out(*this, plan.channel_parts * parts, [&](Worker& worker, Index item) {
+            const Range own = share(vectors, plan.channel_parts, item / parts);
+            const Range tiles = share(plan.tiles(), parts, item % parts);
+            const Range sums{own.first * each_vector, own.count * each_vector};
+            Real* panel = panels + item % parts * size;
+            std::fill_n(panel + sums.first, sums.count, 0);
+            // Each tile is summed apart, so that rounding errors grow slowly.
+            for (Index tile = tiles.first; tile < tiles.first + tiles.count; tile++) {
+                std::fill_n(worker.partial + sums.first, sums.count, 0);
+                with_geometry([&](auto taps, auto stride) {
+                    correlate<taps, stride>(operands, worker, plan.tile_at(tile), own);
+                });
+                add(panel, worker.partial, sums);
+            }
+        });
+        for (Index part = 1; part < parts; part++) add(panels, panels + part * size, {0, size});
+        unpack(operands.result);
+    }
+
+    static void add(Real* to, const Real* from, Range range) {
+        for (Index at = range.first; at < range.first + range.count; at += LANES)
+            store(to + at, load(to + at) + load(from + at));
+    }
+
+    APART void unpack(const Output& dw) const {
+        for (Index v = 0; v < vectors; v++) {
+            Cursor from = taps_of(panels, v);
+            from.at += v * LANES - first_channel(v);  // past the channels of the vector before
+            const Index lanes = min(LANES, channels - v * LANES);
+            write_strip(dw, {v * each_vector, plan.taps(), lanes, plan.taps()}, from, 0);
+        }
+    }
+
+    template <int Taps, int Stride>
+    APART void correlate(const Operands& operands, Worker& worker, const Box& box, Range own) const {
+        constexpr int CELLS = (WINDOW - 1) * Stride + Taps;
+        const Index pitch = channels;
+        const bool fetches = own.count == vectors;
+        each_window<CELLS>(operands.first, worker, box, [&](Index offset, Index count) INLINED {
+            const Line *lines = worker.lines, *end = worker.end;
+            const Upcoming<Stride> upcoming(*this, worker, CELLS);
+            const Real* dy = operands.second + offset;
+            for (Index v = own.first; v < own.first + own.count; v++) {
+                const Index at = min(v * LANES, pitch - LANES);
+                Real* totals = worker.partial + v * each_vector;
+                if (fetches) upcoming.fetch(v), fetch_share<WINDOW>(dy + max<Index>(WINDOW * pitch, 512), v);
+                Vector factors[WINDOW];
+                UNROLL for (int r = 0; r < WINDOW; r++)
+                    factors[r] = r < count ? load(dy + r * pitch + at) : Vector{};
+                for (const Line* line = lines; line < end; line++)
+                    gather<Taps, Stride>(totals + line->first_tap, LANES, factors, count,
+                                         [&](int cell, int) INLINED { return load(line->cells[cell] + at); });
+            }
+        });
+    }
+};
+
+struct SlidingMethod : UsualMethod {
+    static bool applies(const Task& task) {
+        const bool is_depthwise = task.channels == 1 && task.filters == 1 && task.groups >= LANES;
+        const Index taps = task.kernel[3];
+        const bool slides = taps % 2 && taps >= 3 && taps <= 7 && task.dilation[3] == 1;
+        const bool strides = task.transposed() ? task.phases() == 1 : task.stride[3] <= 2;
+        return task.channels_last && is_depthwise && slides && strides;
+    }
+
+    static const char* fit(Plan& plan) {
+        plan.cut_tiles({1, 1, 1, WINDOW});
+        return plan.channel_parts * LANES > plan.groups ? "a thread would have no channels" : nullptr;
+    }
+
+    // A tile's results stay in the core's cache for an activation that follows.
+    static void offer(Offers& offers) {
+        const Index tile = power_of_two_within(std::clamp<Index>(cached() / offers.task.groups, 64, 1024));
+        for (Division division : offers.divisions) offers.add_tiles(division, {tile}, {tile * 4});
+    }
+
+    template <class Use>
+    static void with(const Plan& plan, char* workspace, Use use) {
+        use(Sliding(plan, workspace));
+    }
+};
