@@ -37,13 +37,15 @@ constexpr auto MATRICES = linalg::compute;
 #endif
 
 #ifdef DOUBLE_PRECISION
-constexpr auto GROUP_NORM = nullptr;
+constexpr auto LAYERS = nullptr;
 #else
-#include "layers/group_norm.h"
-constexpr auto GROUP_NORM = normalize_groups;
+namespace layers {
+#include "layers/routines.h"
+}
+constexpr auto LAYERS = layers::run_layer;
 #endif
 
 // A constant, so that no code of this build runs before the processor is known to have its set.
-extern constexpr Build BUILD{INSTRUCTIONS, DTYPE, METHODS, std::end(METHODS), MATRICES, GROUP_NORM};
+extern constexpr Build BUILD{INSTRUCTIONS, DTYPE, METHODS, std::end(METHODS), MATRICES, LAYERS};
 
 }  // namespace NAMESPACE

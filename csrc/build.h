@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/plan.h"
-#include "layers/arguments.h"
+#include "layers/layer.h"
 #include "linalg/batch.h"
 
 struct Build {
@@ -10,5 +10,5 @@ struct Build {
     const Method *methods, *methods_end;
     // These two are null for the dtypes that they do not serve.
     Index (*matrices)(const Batch&, char* const (&)[OPERANDS], bool* doubtful, Index threads);
-    bool (*group_norm)(const GroupNormArguments&);
+    Index (*layers)(const Layer&, char* workspace);
 };

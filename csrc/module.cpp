@@ -1,6 +1,6 @@
 // The extension `_convtune`. It offers Python the builds that this processor can run.
 #include "python/convolution.h"
-#include "python/others.h"
+#include "python/matrices.h"
 #include "python/xla.h"
 
 #include "base/caches.h"
@@ -27,7 +27,7 @@ PyObject* fields_of(const Build& build, bool runs) {
         "offers", bound_to<list_offers>(capsule, "offers"),
         "plan", bound_to<make_plan>(capsule, "plan"),
         "matrices", unless_absent(build.matrices, bound_to<plan_batch>(capsule, "matrices")),
-        "group_norm", unless_absent(build.group_norm, bound_to<group_norm>(capsule, "group_norm")));
+        "layer", unless_absent(build.layers, bound_to<layer_launch>(capsule, "layer")));
     Py_XDECREF(capsule);
     return fields;
 }
@@ -56,7 +56,10 @@ int fill(PyObject* module) {
     return status ? status : PyModule_AddFunctions(module, xla::functions);
 }
 
-PyMethodDef functions[] = {{"address", address, METH_O}, {}};
+PyMethodDef functions[] = {
+    {"address", address, METH_O},
+    {"run", (PyCFunction)(void (*)())run_launches, METH_FASTCALL},
+    {}};
 PyModuleDef_Slot slots[] = {
     {Py_mod_exec, reinterpret_cast<void*>(fill)},
 #ifdef Py_GIL_DISABLED

@@ -15,6 +15,9 @@ NONDETERMINISTIC = "nondeterministic"
 # 0 stands for an absent array, and for the CPU's stream. If the epilogue has scales, alpha is their
 # address.
 Launcher = Callable[[int, int, int, int, int, float, float, int, int], None]
+# A call whose addresses are fixed, and the bytes of its workspace. The call is a compiled one, or a
+# function of the workspace's address.
+Launch = tuple[object, int]
 
 
 class PlanShelf(Protocol):
@@ -34,6 +37,8 @@ class Candidate(ABC):
     family: str  # shared by the candidates that differ only in their parameters
     workspace: int
     allocates = False  # its launcher is quicker if it is given no workspace, and allocates one
+    # Takes a launcher's arguments and runs nothing. Only the CPU's compiled kernels have one.
+    binder: Callable[..., Launch] | None = None
     notes: tuple[str, ...] = ()
     # A normal search skips this candidate once it has this many of the same family. 0 marks a
     # candidate that is unlikely to win, or slow to build.

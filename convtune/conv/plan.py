@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
 
-from convtune.backends.base import Backend, Launcher
+from convtune.backends.base import Backend, Launch, Launcher
 from convtune.backends.device import Array
 from convtune.config import Settings
 from convtune.conv.arguments import Descriptions, Given
@@ -93,29 +93,23 @@ class CallPlan:
         selection.count_call()
         return result
 
-    def replay(self, given: Given, memory: Callable[[int], int]) -> Callable[[], bool] | None:
-        """Return a function that repeats a frozen call on the CPU, at the very same addresses.
+    def bind(self, given: Given) -> tuple[Launch, object] | None:
+        """Like ``launch`` with ``out``, on the CPU. But the caller runs the call, and counts it.
 
-        The function tells whether it ran. The caller keeps the arrays alive, and ``memory`` gives
-        the address of a workspace that the caller owns.
+        The caller keeps the arrays alive, and also the packed filter that is returned beside it.
         """
-        first, frozen, bias, z, out, alpha, beta = given
         selection, launcher, size, form = self._chosen or (None, None, 0, None)
-        if selection is None or launcher is None or not (packed := frozen.forms.get(form)):
+        first, second, bias, z, out, alpha, beta = given
+        packed = form and second.forms.get(form)
+        if selection is None or launcher is None or not selection.ready or (form and not packed):
             return None
         first, bias, z, out = (0 if a is None else self._pointer(a) for a in (first, bias, z, out))
+        second = packed[1] if packed else self._pointer(second)
         alpha = self._pointer(alpha) if self._has_scales else alpha
-        workspace = memory(size) if size else 0
-        launch = partial(launcher, first, packed[1], out, bias, z, alpha, beta, workspace, 0)
-
-        def repeat(_packed: object = packed) -> bool:  # the default keeps the packed filter alive
-            if not selection.ready:
-                return False
-            launch()
-            selection.count_call()
-            return True
-
-        return repeat
+        arguments = first, second, out, bias, z, alpha, beta
+        if (binder := selection.candidate.binder) and not selection.book:
+            return binder(*arguments, 0, 0), packed
+        return (lambda workspace: launcher(*arguments, workspace * bool(size), 0), size), packed
 
 
 class ArrayPlan(CallPlan):

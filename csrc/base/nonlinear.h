@@ -107,6 +107,8 @@ APART inline void activate(Function function, Runs runs) {
         case HARDSWISH:
             return runs.replace(
                 [](Vector x) { return x * (at_most(at_least(x + 3, 0), 6) * Real(1.0 / 6)); });
+        case HARDSIGMOID:
+            return runs.replace([](Vector x) { return at_most(at_least(x + 3, 0), 6) / 6; });
         default: return;
     }
 }

@@ -24,3 +24,12 @@ void parallel_for(Index count, Index pool, Body body) {
     if (count > 1 && pool > 1) return run_on_threads({run, &body, count}, pool);
     for (Index number = 0; number < count; number++) run(&body, number);
 }
+
+// Runs `lead` on the caller, while the pool's other threads stand by for the jobs that it starts.
+void lead_team(void (*lead)(void* body), void* body, Index pool);
+
+// Calls body(). All of its calls of `parallel_for` share one start of the threads.
+template <class Body>
+void with_team(Index pool, Body body) {
+    lead_team([](void* body) { (*static_cast<Body*>(body))(); }, &body, pool);
+}

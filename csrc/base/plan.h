@@ -14,9 +14,12 @@
 enum Pass { FORWARD, BACKWARD_DATA, BACKWARD_FILTER };
 constexpr const char* PASS_NAMES[] = {"forward", "backward_data", "backward_filter"};
 
-enum Function { NONE, RELU, SIGMOID, TANH, ELU, GELU, SILU, RELU6, HARDSWISH, LEAKY_RELU };
-constexpr const char* FUNCTION_NAMES[] = {"identity", "relu", "sigmoid", "tanh",      "elu",
-                                          "gelu",     "silu", "relu6",   "hardswish", "leaky_relu"};
+enum Function {
+    NONE, RELU, SIGMOID, TANH, ELU, GELU, SILU, RELU6, HARDSWISH, LEAKY_RELU, HARDSIGMOID
+};
+constexpr const char* FUNCTION_NAMES[] = {
+    "identity", "relu",  "sigmoid",   "tanh",       "elu",        "gelu",
+    "silu",     "relu6", "hardswish", "leaky_relu", "hardsigmoid"};
 
 struct Task {
     Pass pass;

@@ -4,7 +4,7 @@
 
 #include "base/offers.h"
 #include "build.h"
-#include "python/values.h"
+#include "python/launches.h"
 
 // The objects are a `Task` of task.py and a `Context` of compiled/library.py.
 inline Task read_task(Reader& reader, PyObject* geometry, PyObject* context) {
@@ -70,18 +70,29 @@ inline PyObject* list_offers(PyObject* self, PyObject* const* given, Py_ssize_t 
     return list;
 }
 
-// Takes the arguments of `Launcher` in backends/base.py. Given no workspace, it allocates one.
-inline PyObject* launch(PyObject* self, PyObject* const* given, Py_ssize_t count) {
-    const Plan& plan = inside<Plan>(self);
+// Reads the arguments of `Launcher` in backends/base.py.
+inline bool read_call(const Plan& plan, PyObject* const* given, Py_ssize_t count, Arguments& call) {
     Reader reader;
-    Arguments call{};
     PyObject *alpha, *stream;
     if (!reader.arguments(given, count, call.first, call.second, call.result, call.bias, call.z,
                           alpha, call.beta, call.workspace, stream))
-        return nullptr;
+        return false;
     if (plan.scaled) reader.read(alpha, call.scales), call.alpha = 1;
     else reader.read(alpha, call.alpha);
-    if (reader.failed) return nullptr;
+    return !reader.failed;
+}
+
+inline PyObject* bind_call(PyObject* self, PyObject* const* given, Py_ssize_t count) {
+    const Plan& plan = inside<Plan>(self);
+    Arguments call{};
+    return read_call(plan, given, count, call) ? launch_of(plan, call) : nullptr;
+}
+
+// Given no workspace, it allocates one.
+inline PyObject* launch(PyObject* self, PyObject* const* given, Py_ssize_t count) {
+    const Plan& plan = inside<Plan>(self);
+    Arguments call{};
+    if (!read_call(plan, given, count, call)) return nullptr;
     void* own = call.workspace ? nullptr : PyMem_Malloc(plan.workspace);
     if (own) call.workspace = static_cast<char*>(own);
     if (!call.workspace) return PyErr_NoMemory();
@@ -102,11 +113,11 @@ inline PyObject* fields_of(const Plan& plan) {
     PyObject* capsule = capsule_of(plan);
     const Index* layout = plan.packing.layout;
     PyObject* fields = Py_BuildValue(
-        "{sN sN sz sL sd sL s(LLLL)}", "launch", bound_to<launch>(capsule, "launch"), "pack",
-        bound_to<pack>(capsule, "pack"), "note", plan.method->note, "workspace",
-        plan.workspace, "seconds", plan.seconds, "packed_size",
-        plan.packing.size, "packed_layout", layout[0], layout[1],
-        layout[2], layout[3]);
+        "{sN sN sN sz sL sd sL s(LLLL)}", "launch", bound_to<launch>(capsule, "launch"),
+        "bind", bound_to<bind_call>(capsule, "bind"), "pack", bound_to<pack>(capsule, "pack"),
+        "note", plan.method->note, "workspace", plan.workspace, "seconds", plan.seconds,
+        "packed_size", plan.packing.size,
+        "packed_layout", layout[0], layout[1], layout[2], layout[3]);
     Py_XDECREF(capsule);
     return fields;
 }

@@ -7,7 +7,7 @@ torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
 
 import convtune.torch as ctt  # noqa: E402
-from convtune.backends.cpu.compiled import group_norm  # noqa: E402
+from convtune.backends.cpu.compiled import launches  # noqa: E402
 from tests.torch.networks import Net, compiled, conv, expected_of, pytorchs_operators  # noqa: E402
 
 F = nn.functional
@@ -65,7 +65,7 @@ def test_the_group_norm_of_any_shape(dtype):
         x = torch.randn(batch, 4, length, dtype=dtype)
         x[1:2, 0, 3] = torch.nan
         as_accurate_as_eager(fast, model, x)
-    if group_norm.is_available(str(dtype).removeprefix("torch.")):
+    if launches.has_layers(str(dtype).removeprefix("torch.")):
         assert not pytorchs_operators(fast, x)
 
 

@@ -35,13 +35,23 @@ def assign_buffers(graph: Graph) -> list[int]:
             continue
         size = example_size(node)
         free = [buffer for buffer, until in enumerate(busy_until) if until < position]
-        if not free:
+        if (taken := _overwritten(node)) is not None:
+            free = [taken]
+        elif not free:
             free, sizes, busy_until = [len(sizes)], [*sizes, 0], [*busy_until, 0]
         # Take the smallest buffer that is large enough, or else enlarge the largest.
         buffer = min(free, key=lambda each: (sizes[each] < size, abs(sizes[each] - size)))
         sizes[buffer], busy_until[buffer] = max(sizes[buffer], size), end
         node.meta["step"].buffer = buffer
     return sizes
+
+
+def _overwritten(node: Node) -> int | None:
+    """Return the buffer of an operand that a step can overwrite as it goes, and is last to read."""
+    source = node.args[node.meta["overwrites"]] if "overwrites" in node.meta else None
+    if isinstance(source, Node) and "step" in source.meta and nodes.is_last_reader(node, source):
+        return source.meta["step"].buffer  # type: ignore[no-any-return]
+    return None
 
 
 def _last_reads(graph: Graph) -> dict[Node, float]:

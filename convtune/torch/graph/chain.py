@@ -1,5 +1,6 @@
 """A node, and the nodes after it that one step will replace together with it."""
 
+import operator
 from typing import Any
 
 from torch.fx import Node
@@ -18,7 +19,7 @@ _ACTIVATIONS: list[tuple[str, str, dict[str, Any]]] = [
     ("clamp", "relu", {"min": 0, "max": None}),
     ("clamp_min", "relu", {"min": 0}),
 ]
-_RESHAPING = ("view", "_unsafe_view", "reshape", "flatten", "squeeze", "unsqueeze")
+RESHAPING = ("view", "_unsafe_view", "reshape", "flatten", "squeeze", "unsqueeze")
 # These change no value if their result has the shape, dtype and device of their argument.
 _CONVERTING = ("to", "_to_copy", "type_as", "contiguous", "clone", "alias", "detach", "slice")
 
@@ -32,7 +33,7 @@ class Chain(list[Node]):
         return node if node is not None and self._can_wait_for(node) else None
 
     def absorb_identities(self) -> None:
-        while (node := self.next()) is not None and operator_name(node) in _CONVERTING:
+        while (node := self.next()) is not None and _keeps_values(node):
             if node.args[0] is not self[-1] or not is_alike(node, self[-1]):
                 break
             self.append(node)
@@ -44,7 +45,7 @@ class Chain(list[Node]):
         # An activation gives the same values before a permutation or a reshape as after it.
         while node is not None and _rearranges(node, result):
             source, node = node, _only_reader(node)
-        if node is not None and is_alike(node, source) and (found := _activation(node)):
+        if node is not None and is_alike(node, source) and (found := activation_of(node)):
             node.replace_all_uses_with(source)
             node.graph.erase_node(node)
             return found
@@ -72,7 +73,24 @@ class Chain(list[Node]):
         return all(user > node for size in sizes for user in size.users)
 
 
-def _activation(node: Node) -> tuple[str, float] | None:
+def with_result(node: Node) -> Chain | None:
+    """Return a node, and the one that picks its result if it also returns statistics or indices.
+
+    Return None if those are read too.
+    """
+    if example(node) is not None:
+        return Chain([node])
+    reads = [(user.target, user.args[-1]) for user in node.users]
+    return Chain([node, *node.users]) if reads == [(operator.getitem, 0)] else None
+
+
+def _keeps_values(node: Node) -> bool:
+    name = operator_name(node)
+    by_one = name in ("mul", "div") and node.args[1] == 1 and not node.kwargs
+    return by_one or name in _CONVERTING
+
+
+def activation_of(node: Node) -> tuple[str, float] | None:
     given = arguments(node)
     slope = given.get("negative_slope", DEFAULT_SLOPE)
     for name, activation, required in _ACTIVATIONS:
@@ -96,7 +114,7 @@ def _only_reader(node: Node) -> Node | None:
 
 
 def _rearranges(node: Node, source: Node) -> bool:
-    moves = operator_name(node) in ("permute", "transpose", *_RESHAPING)
+    moves = operator_name(node) in ("permute", "transpose", *RESHAPING)
     return moves and example(node).dtype == example(source).dtype
 
 

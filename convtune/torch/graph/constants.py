@@ -32,11 +32,14 @@ class Constants:
             if node.op == "get_attr" or is_derived:
                 self._constant.add(node)
 
+    def is_constant(self, nodes: Any) -> bool:
+        return self._constant.issuperset(nodes_in(nodes))
+
     def value(self, nodes: Any) -> Any:
         """Replace the nodes in a nest by their values. Return None if they may change."""
-        needed = nodes_in(nodes)
-        if not self._constant.issuperset(needed):
+        if not self.is_constant(nodes):
             return None
+        needed = nodes_in(nodes)
         found = set(needed)
         for node in needed:  # the list grows
             needed += [source for source in node.all_input_nodes if source not in found]

@@ -23,7 +23,7 @@ from convtune.core.notices import logger
 from convtune.core.tables import Recent
 from convtune.interop import tensors, torch_internals
 from convtune.torch.graph.layout import in_order
-from convtune.torch.graph.nodes import draws_numbers, has_tag, operator_name
+from convtune.torch.graph.nodes import SIZES, draws_numbers, has_tag, operator_name
 from convtune.torch.graph.program import Program, conditions, is_observed
 from convtune.torch.graph.recording import RecordedGraph, agree
 from convtune.torch.kernel import TensorPlan
@@ -36,7 +36,6 @@ MOST_STREAMS = 8  # of one process
 MEMORY_SHARE = 0.1  # of the device, for one module's graphs
 _MOST_COUNTED = 1024  # shapes
 _LIVE_LAYERS = 3  # a call holds at least about so many times its largest layer's arrays
-_SIZES = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 _PER_THREAD_STREAM = 2  # this one address means another stream in each thread
 
 _capture = threading.Lock()  # PyTorch allows one capture at a time
@@ -62,7 +61,7 @@ def _can_replay(node: Node) -> bool:
     if node.meta.get("unbacked_bindings"):  # a size or a number that depends on a tensor's values
         return False
     if not operator_name(node):  # indexing a tuple and arithmetic on sizes are all that is safe
-        return node.target is operator.getitem or isinstance(node.meta.get("val"), _SIZES)
+        return node.target is operator.getitem or isinstance(node.meta.get("val"), SIZES)
     changes_state = torch_internals.writes_arguments(node.target) and not node.meta.get("owned")
     reads_values = has_tag(node, torch.Tag.data_dependent_output)
     return not (draws_numbers(node) or changes_state or reads_values)

@@ -4,16 +4,29 @@ A frozen filter is multiplied by the scale, once, if its dtype holds the product
 is left as it is, and the scale is applied in the convolution's epilogue.
 """
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Node
 
 from convtune.torch.graph.layer import Layer
+from convtune.torch.graph.nodes import arguments, operator_name
 
 # ("batch_norm", weight, bias, mean, variance, eps), or ("mul" | "div" | "add" | "sub", operand).
 Scaling = tuple[Any, ...]
+_BATCH_NORM = re.compile("(native_|cudnn_)?batch_norm|_native_batch_norm_legit(_no_training)?")
+
+
+def batch_norm_of(node: Node) -> Scaling | None:
+    """Return the scaling of a batch norm that uses its running statistics, or else None."""
+    given = arguments(node) if _BATCH_NORM.fullmatch(operator_name(node)) else {}
+    if given.get("training") or not given.get("running_mean"):
+        return None
+    names = "weight", "bias", "running_mean", "running_var"
+    return "batch_norm", *map(given.get, names), given.get("eps", given.get("epsilon"))
 
 
 def scale_and_bias(

@@ -1,21 +1,17 @@
 """Replacing each convolution, and the neighbours that it can absorb, by one step."""
 
-import operator
-import re
 from typing import Any
 
 from torch.fx import Graph, Node
 
 from convtune.torch import functional
 from convtune.torch.graph import layer as layers
-from convtune.torch.graph import live
-from convtune.torch.graph.chain import Chain
+from convtune.torch.graph import linear, live
+from convtune.torch.graph.chain import Chain, with_result
 from convtune.torch.graph.constants import Constants
-from convtune.torch.graph.folding import Scaling, are_finite, fold, scale_and_bias
+from convtune.torch.graph.folding import Scaling, are_finite, batch_norm_of, fold, scale_and_bias
 from convtune.torch.graph.nodes import arguments, example, is_alike, nodes_in, operator_name
 from convtune.torch.graph.step import Step
-
-_BATCH_NORM = re.compile("(native_|cudnn_)?batch_norm|_native_batch_norm_legit(_no_training)?")
 
 
 def fuse(graph: Graph, weights: Constants, run: Node) -> None:
@@ -24,10 +20,13 @@ def fuse(graph: Graph, weights: Constants, run: Node) -> None:
         if operator_name(node) == "_assert_tensor_metadata":  # export adds it to each cast
             graph.erase_node(node)
     terms = live.TermNodes(graph, run)
-    for node in [node for node in graph.nodes if layers.is_convolution(node)]:
-        if weights.value(node) is not None:
-            continue  # it convolves constants, perhaps to make a later layer's filter
-        if found := layers.read(node):
+    for node in list(graph.nodes):
+        if weights.is_constant(node):
+            continue  # it may convolve constants, to make a later layer's filter
+        if not layers.is_convolution(node):
+            if (found := linear.read(node)) and weights.is_constant(found[2:]):
+                _Fusion(node, found, weights).replace(graph, run, terms)
+        elif found := layers.read(node):
             _Fusion(node, found, weights).replace(graph, run, terms)
         elif (name := operator_name(node)).endswith("d"):  # conv2d and its kin
             node.target = getattr(functional, name)  # no step can run it, but it is still tuned
@@ -42,12 +41,16 @@ class _Fusion:
         self._layer, self._x, self._w, self._bias = found
         self._weights, self._chain = weights, Chain([node])
         self._operands = weights.value((self._w, self._bias))
+        self._is_linear = operator_name(node) == "linear"
+        if self._is_linear:
+            self._operands = self._operands[0][:, :, None], self._operands[1]
         self._scalings: list[Scaling] = []
         self._z: Node | None = None
 
     def replace(self, graph: Graph, run: Node, terms: live.TermNodes) -> None:
         chain = self._chain
-        self._absorb_padding()
+        if not self._is_linear:
+            self._absorb_padding()
         chain.absorb_identities()
         unscaled = len(chain)
         while self._absorb_scaling():
@@ -75,7 +78,8 @@ class _Fusion:
         if self._operands is not None:
             w, bias = self._operands
             w, bias, scales = fold(layer, w, bias, self._weights.value(self._scalings))
-            return Step(layer, self._weights.frozen(layer, w), bias, scales), ()
+            kind = linear.LinearStep if self._is_linear else Step
+            return kind(layer, self._weights.frozen(layer, w), bias, scales), ()
         if self._scalings:
             weights = self._w, self._bias, tuple(self._scalings)
             if found := terms.add(layer, weights, self._chain[-1], self._saved_launches()):
@@ -101,16 +105,12 @@ class _Fusion:
     def _absorb_scaling(self) -> bool:
         if (node := self._chain.next()) is None:
             return False
-        name, given, chain = operator_name(node), arguments(node), [node]
-        if _BATCH_NORM.fullmatch(name) and not given.get("training") and given.get("running_mean"):
-            names = "weight", "bias", "running_mean", "running_var"
-            scaling = ("batch_norm", *map(given.get, names), given.get("eps", given.get("epsilon")))
-            if name != "batch_norm":  # these return the result together with statistics
-                chain += node.users
-                if len(chain) != 2 or (chain[1].target, chain[1].args[-1]) != (operator.getitem, 0):
-                    return False
+        chain = with_result(node)
+        if chain and (scaling := batch_norm_of(node)):
+            if self._is_linear and example(chain[-1]).dim() != 2:  # the channels are not its own
+                return False
         elif self._is_per_channel(operand := self._other_operand(node)):
-            scaling = (name, operand)
+            scaling = (operator_name(node), operand)
         else:
             return False
         if is_alike(chain[-1], self._chain[0]) and self._can_fold([*self._scalings, scaling]):
@@ -138,7 +138,7 @@ class _Fusion:
     def _is_per_channel(self, operand: Any) -> bool:
         if (value := example(operand)) is None:
             return not isinstance(operand, Node | None)  # a plain number
-        channel_axis = value.dim() - len(self._layer.stride) - 1
+        channel_axis = value.dim() - 1 - (0 if self._is_linear else len(self._layer.stride))
         return all(str(size) == "1" or at == channel_axis for at, size in enumerate(value.shape))
 
     def _absorb_residual(self) -> None:

@@ -19,6 +19,7 @@ _FRESH = re.compile(
     r"|(max|avg|_?adaptive_avg)_pool\dd|max_pool2d_with_indices|constant_pad_nd|silu|prelu|sym_size"
     r"|upsample_(nearest|linear|bilinear|trilinear)\dd"
 )
+SIZES = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 _MAY_RETURN_THEIR_ARGUMENT = ("conj_physical", "positive")
 
 

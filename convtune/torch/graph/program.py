@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
 from convtune.interop import torch_internals
 from convtune.torch import flags
-from convtune.torch.graph import buffers, layout, live, norms
+from convtune.torch.graph import between, buffers, layout, live, queueing
 from convtune.torch.graph.constants import Constants, Filters
 from convtune.torch.graph.fusion import fuse
-from convtune.torch.graph.run import Run
+from convtune.torch.graph.run import Queue, Run
 from convtune.torch.kernel import TensorPlan
 from convtune.torch.operators import PLAIN
 
@@ -28,16 +28,19 @@ class Program:
         inputs = graph.find_nodes(op="placeholder")
         with graph.inserting_before():
             run = graph.placeholder("convtune_run")
+        between.simplify_prelu(graph, weights)
         fuse(graph, weights, run)
         live.choose_orders(graph)
         self.steps = [node.meta["step"] for node in graph.nodes if "step" in node.meta]
-        # Fusion leaves weights and padding without a reader.
-        graph.eliminate_dead_code(lambda node: "step" in node.meta or node.is_impure())
-        norms.fuse(graph, run)
+        _prune(graph)
+        between.fuse(graph, weights, run)
+        _prune(graph)
+        queueing.skip_copies(graph)
         reordered = {node for node in graph.nodes if "step" in node.meta}
         layout.protect(graph, reordered.union(() if filters is None else inputs))
         buffers.work_in_place(graph)
         self._sizes = buffers.assign_buffers(graph)
+        queueing.arrange(graph, run)
         attributes = {n.target: weights.attribute(n) for n in graph.find_nodes(op="get_attr")}
         self._forward = _without_cycles(GraphModule(attributes, graph))
         self._idle: list[Run] = []  # one for each call that has run at the same time as another
@@ -55,6 +58,7 @@ class Program:
                 plans += [prepared.plan for prepared in run.prepared.values()]
             return outputs
         finally:
+            run.queue = Queue([], [], [])  # after an error, some of it has not run
             self._idle.append(run)
 
     def rehearse(self, *inputs: Any) -> Any:
@@ -69,6 +73,11 @@ def _without_cycles(module: GraphModule) -> Any:
     names = {str(node.target).partition(".")[0] for node in module.graph.find_nodes(op="get_attr")}
     holder = SimpleNamespace(**{name: getattr(module, name) for name in names})
     return partial(type(module).forward, holder)
+
+
+def _prune(graph: Graph) -> None:
+    """Fusion leaves weights and padding without a reader."""
+    graph.eliminate_dead_code(lambda node: "step" in node.meta or node.is_impure())
 
 
 def conditions() -> tuple[Any, ...]:

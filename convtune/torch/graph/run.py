@@ -1,18 +1,29 @@
-"""The state that one call of a program shares among its steps."""
+"""The state that one call of a program shares among its steps.
 
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+On a CPU, a step only queues its launches. The graph flushes the queue before PyTorch reads a
+result, so consecutive steps run from compiled code, with one team of threads.
+"""
+
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from math import prod
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.profiler import record_function
 
 from convtune import backends
+from convtune.backends.base import Launch
+from convtune.backends.cpu.compiled import launches
+from convtune.backends.cpu.compiled.launches import Kernel
+from convtune.backends.cpu.pointers import LINE, address, aligned_empty
+from convtune.backends.device import Array
 from convtune.core.problem import Shape
-from convtune.core.tables import WeakValues
 from convtune.interop import torch_internals
 from convtune.torch.kernel import TensorPlan
+from convtune.tuning.select.selection import Selection
 
 
 class Prepared(NamedTuple):
@@ -26,13 +37,12 @@ class Prepared(NamedTuple):
     result: Tensor | None  # a view of that buffer
 
 
-class Replay(NamedTuple):
-    """A launch from buffers to a buffer, which holds while a step is given the same tensors."""
+class Queue(NamedTuple):
+    """The launches that have yet to run."""
 
-    x: Tensor
-    z: Tensor | None
-    result: Tensor
-    repeat: Callable[[], bool]
+    calls: list[object]
+    selections: list[Selection]  # that count the convolutions among them
+    owners: list[Any]  # of the memory that they use
 
 
 class Run:
@@ -43,54 +53,104 @@ class Run:
         self.is_profiled = False
         self.conditions: tuple[Any, ...] = ()  # the settings and flags that steps were prepared for
         self.prepared: dict[Hashable, Prepared] = {}
-        self.replays: dict[Hashable, Replay] = {}
+        self.tapes: dict[Hashable, Any] = {}  # what each stretch queued last
+        self.queue, self.threads = Queue([], [], []), 1
         self._sizes = sizes
-        self._views: WeakValues[int, Tensor] = WeakValues()  # by their ids
         self._results: dict[tuple[int, Hashable], Tensor] = {}
-        self._workspace = torch.empty(0, dtype=torch.uint8, device="cpu")
-        self._buffers: dict[int, Tensor] = {}
+        self._workspace = _memory(0)
+        self._buffers: dict[int, Array] = {}
 
     def result_of(
         self, step: Hashable, buffer: int, shape: Shape, strides: Shape, dtype: torch.dtype
     ) -> Tensor:
-        """Return a step's view of its buffer. It stays the same tensor while its shape does."""
+        """Return a step's view of its buffer. It stays the same tensor while its form does."""
         view = self._results.get((buffer, step))
-        if view is not None and view.shape == shape:
+        if view is not None and view.shape == shape and view.stride() == strides:
             return view
-        size = torch.Size(shape).numel() * dtype.itemsize
+        size = max(1, prod(shape)) * dtype.itemsize
+        if buffer not in self._buffers or len(self._buffers[buffer]) < size:
+            # Drop the views of the old buffer, so that its memory is freed.
+            self.prepared = {s: p for s, p in self.prepared.items() if p.buffer != buffer}
+            self._results = {key: v for key, v in self._results.items() if key[0] != buffer}
+            self.tapes = {}
+            self._buffers[buffer] = _memory(max(size, self._sizes[buffer]))
+        # Each result is centred. Two threads then keep to their own halves of the buffer.
+        start = (len(self._buffers[buffer]) - size) // (2 * LINE) * LINE
         with torch.inference_mode(False):  # later calls may be outside that mode
-            if buffer not in self._buffers or len(self._buffers[buffer]) < size:
-                # Drop the views of the old buffer, so that its memory is freed.
-                self.prepared = {s: p for s, p in self.prepared.items() if p.buffer != buffer}
-                self._results = {key: v for key, v in self._results.items() if key[0] != buffer}
-                self.replays = {}
-                capacity = max(size, self._sizes[buffer])
-                self._buffers[buffer] = torch.empty(capacity, dtype=torch.uint8, device="cpu")
-            view = self._buffers[buffer][:size].view(dtype).as_strided(shape, strides)
-        self._views[id(view)] = self._results[buffer, step] = view
+            part = torch.from_numpy(self._buffers[buffer][start : start + size])
+            view = part.view(dtype).as_strided(shape, strides)
+        self._results[buffer, step] = view
         return view
 
-    def holds(self, *values: Tensor | None) -> bool:
-        """Tell whether each of these tensors is a view that ``result_of`` gave out."""
-        return all(value is None or id(value) in self._views for value in values)
+    def enqueue(self, launch: Launch, *owners: Any) -> None:
+        call, workspace = launch
+        if workspace > len(self._workspace):
+            self._workspace = _memory(workspace)
+        self.queue.owners.append(owners)
+        self.queue.calls.append(call)
 
-    def workspace(self, size: int) -> int:
-        """Return the address of the one workspace that all replays share."""
-        if len(self._workspace) < size:
-            self._workspace, self.replays = self._workspace.new_empty(2 * size), {}
-        return self._workspace.data_ptr()
+    def flush(self) -> None:
+        queue, self.queue = self.queue, Queue([], [], [])
+        if queue.calls:
+            launches.run(queue.calls, address(self._workspace))
+            for selection in queue.selections:
+                selection.count_call()
+
+    def dense(self, tensor: Tensor, strides: Shape, alignment: int = 1) -> Tensor:
+        """Return an aligned tensor that is dense with these strides, copied only if it must be."""
+        is_aligned = alignment == 1 or tensor.data_ptr() % alignment == 0
+        if is_aligned and has_strides(tensor, strides):
+            return tensor
+        copy = tensor.new_empty_strided(tensor.shape, strides)
+        if alignment == 1 and _can_transpose(tensor, strides):
+            rows = rows_of(tensor)
+            kernel = Kernel("transpose", *rows, copy.data_ptr(), rows[2], tensor.data_ptr())
+            self.enqueue(kernel.bound("float32", self.threads), tensor, copy)
+            return copy
+        if alignment == 1:
+            self.flush()
+            self.queue.owners.append(copy)
+        return copy.copy_(tensor)
 
     def begin(self, conditions: tuple[Any, ...], observed: bool) -> None:
-        if conditions != self.conditions or observed:
-            self.prepared, self.replays = {}, {}
-        self.conditions, self.observed = conditions, observed
         self.is_profiled = torch_internals.is_profiling()
+        if conditions != self.conditions or observed:
+            self.prepared, self.tapes = {}, {}
+            self.threads = backends.host(conditions[0].threads or conditions[1]).threads
+        elif self.is_profiled:
+            self.tapes = {}
+        self.conditions, self.observed = conditions, observed
 
-    @property
-    def threads(self) -> int:
-        settings, pytorchs, _ = self.conditions
-        return backends.host(settings.threads or pytorchs).threads
+    @contextmanager
+    def profiled(self, name: str) -> Iterator[None]:
+        """Make a block's launches one row of PyTorch's profiler."""
+        with record_function(f"convtune::{name}"):
+            yield
+            self.flush()
 
-    def profiled(self, name: str) -> AbstractContextManager[Any]:
-        """Return a block that PyTorch's profiler lists as a row."""
-        return record_function(f"convtune::{name}") if self.is_profiled else nullcontext()
+
+def has_strides(tensor: Tensor, strides: Shape) -> bool:
+    """Tell whether memory holds a tensor's values at these strides, apart from axes of size 1."""
+    given = tensor.stride()
+    is_same = given == strides or all(
+        size < 2 or a == b for size, a, b in zip(tensor.shape, given, strides, strict=True)
+    )
+    return is_same and not tensor.is_neg()
+
+
+def rows_of(x: Tensor) -> tuple[int, int, int]:
+    """Return a tensor's samples, the positions of each, and its channels."""
+    samples, channels, *cells = x.shape
+    return samples, prod(cells), channels
+
+
+def _can_transpose(tensor: Tensor, strides: Shape) -> bool:
+    """Tell whether the compiled kernel can make a copy: from channels-first to channels-last."""
+    is_plain = tensor.dtype == torch.float32 and tensor.is_contiguous() and not tensor.is_neg()
+    is_last = len(strides) > 2 and strides[1] == 1 and strides[-1] == tensor.shape[1]
+    return is_plain and is_last and tensor.numel() > 0 and launches.has_layers("float32")
+
+
+def _memory(size: int) -> Array:
+    """NumPy asks Linux for huge pages, and PyTorch does not."""
+    return aligned_empty((size,), np.dtype(np.uint8), least=0)

@@ -14,12 +14,14 @@ from convtune.interop import tensors
 from convtune.torch import kernel
 from convtune.torch.graph import unfused
 from convtune.torch.graph.layer import Layer
-from convtune.torch.graph.run import Prepared, Replay, Run
+from convtune.torch.graph.run import Prepared, Run
 from convtune.torch.kernel import TensorPlan
 from convtune.tuning.tuner import tuner
 
 # ``workload`` sets this to a function that is told each step's name and problem.
 listener: ContextVar[Callable[[str, Problem], None] | None] = ContextVar("steps", default=None)
+# A plan, its result's shape, and the strides of x, of the filter and of the result.
+Planned = tuple[TensorPlan, Shape, tuple[Shape, ...]]
 
 
 class Frozen:
@@ -57,9 +59,6 @@ class Step:
     def _convolve(
         self, run: Run, x: Tensor, z: Any, w: Any = None, bias: Any = None, scales: Any = None
     ) -> Tensor:
-        replay = run.replays.get(self)
-        if replay is not None and x is replay.x and z is replay.z and replay.repeat():
-            return replay.result
         shapes: Any
         if w is None:
             w, bias, scales = self.weight, self._bias, self._scales
@@ -67,39 +66,51 @@ class Step:
         else:
             second, shapes = None, (x.shape, w.shape)
         if run.observed or type(scales) is tuple:
-            if (tell := listener.get()) is not None:
-                tell(self.name, self._problem(x, w, bias, z, scales))
-            return unfused.convolve(self.layer, x, w, bias, z, scales)
+            run.flush()
+            return self._in_pytorch(x, w, bias, z, scales)
         prepared = run.prepared.get(self)
         if prepared is None or prepared.shapes != shapes:
             prepared = self._prepare(run, shapes, x, self._problem(x, w, bias, z, scales))
         _, plan, strides, alignment, _, out = prepared
-        x = _dense(x, strides[0], alignment)
-        z = None if z is None else _dense(z, strides[2], alignment)
+        x = run.dense(x, strides[0], alignment)
+        z = None if z is None else run.dense(z, strides[2], alignment)
         if second is None:
-            second = _dense(w, strides[1], alignment)
-            bias = None if bias is None else _dense(bias, (1,), alignment)
+            second = run.dense(w, strides[1], alignment)
+            bias = None if bias is None else run.dense(bias, (1,), alignment)
         alpha, beta = 1.0 if scales is None else scales, 0.0 if z is None else 1.0
+        if alignment == 1:  # on a CPU
+            out = plan.new_result() if out is None else out
+            given = x, second, bias, z, out, alpha, beta
+            if bound := plan.bind(given):
+                run.enqueue(bound[0], given, bound)
+                run.queue.selections.append(plan.selection)
+                return out
+            run.flush()
         given = x, second, bias, z, out, alpha, beta
         result: Tensor | None = plan.launch(given)
-        if result is None:
-            return plan.run_on_views(given)
-        is_fixed = second is self._filter and run.holds(x, z, result)
-        if is_fixed and (repeat := plan.replay(given, run.workspace)):
-            run.replays[self] = Replay(x, z, result, repeat)
-        return result
+        return plan.run_on_views(given) if result is None else result
+
+    def _in_pytorch(self, x: Tensor, w: Tensor, bias: Any, z: Any, scales: Any) -> Tensor:
+        if (tell := listener.get()) is not None:
+            tell(self.name, self._problem(x, w, bias, z, scales))
+        return unfused.convolve(self.layer, x, w, bias, z, scales)
 
     def _prepare(self, run: Run, shapes: Any, x: Tensor, problem: Problem) -> Prepared:
-        index, order = tensors.gpu_index(x), NHWC if self.layer.channels_last else NCHW
-        # Equal layers share a plan, which holds no weights.
-        plan = tuner.plans(TensorPlan, problem, order, x.dtype, x.device, index, run.conditions)
-        strides = tuple(dense_strides(shape, order) for shape in problem.shapes)
+        index = tensors.gpu_index(x)
+        plan, shape, strides = self._plan(run, x, problem, index)
         result = None
         if index is None and self.buffer is not None:
-            result = run.result_of(self, self.buffer, problem.shapes[2], strides[2], x.dtype)
+            result = run.result_of(self, self.buffer, shape, strides[2], x.dtype)
         alignment = 1 if index is None else ALIGNMENT
         run.prepared[self] = Prepared(shapes, plan, strides, alignment, self.buffer, result)
         return run.prepared[self]
+
+    def _plan(self, run: Run, x: Tensor, problem: Problem, index: int | None) -> Planned:
+        order = NHWC if self.layer.channels_last else NCHW
+        # Equal layers share a plan, which holds no weights.
+        plan = tuner.plans(TensorPlan, problem, order, x.dtype, x.device, index, run.conditions)
+        strides = tuple(dense_strides(shape, order) for shape in problem.shapes)
+        return plan, problem.shapes[2], strides
 
     def _problem(self, x: Tensor, w: Tensor, bias: Any, z: Any, scales: Any) -> Problem:
         layer = self.layer
@@ -114,15 +125,3 @@ class Step:
             order = NHWC if layer.channels_last else NCHW
             self._any_size = problem._replace(padding=layer.padding, order=order)
         return problem
-
-
-def _dense(tensor: Tensor, strides: Shape, alignment: int) -> Tensor:
-    """Return an aligned tensor that is dense with these strides, copied only if it must be."""
-    given = tensor.stride()
-    # The stride of an axis of size 1 does not matter.
-    is_strided = given != strides and any(
-        size > 1 and a != b for size, a, b in zip(tensor.shape, given, strides, strict=True)
-    )
-    if is_strided or tensor.is_neg() or (alignment > 1 and tensor.data_ptr() % alignment):
-        return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
-    return tensor

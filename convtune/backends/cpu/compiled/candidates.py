@@ -80,6 +80,7 @@ class PlannedCandidate(CompiledCandidate):
         if self._packed_size:
             self.packing = ("native", method, self._packed_size, *plan["packed_layout"])
         self.capsule = plan["launch"].__self__  # holds the plan, for compiled code that runs it
+        self.binder = plan["bind"]
         self._launch, self._pack = (_safe(plan[name], schedule) for name in ("launch", "pack"))
 
     def pack(self, w: Array) -> Array:
@@ -113,7 +114,8 @@ def offers(problem: Problem, effort: str, threads: int) -> list[cost.Offer]:
     kernels = library.load(problem.dtype)
     if kernels is None or not countable(task := task_of(problem)):
         return []
-    context, divisions = _context(problem, threads), tuple(splits(task, threads, WAKE_COST))
+    context, in_network = _context(problem, threads), problem.frozen and task.channels_last
+    divisions = tuple(splits(task, threads, WAKE_COST, in_network))
 
     def make(fields: dict[str, Any]) -> list[PlannedCandidate]:
         return [PlannedCandidate(kernels, task, context, Schedule(**fields))]

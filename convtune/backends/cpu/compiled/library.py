@@ -38,7 +38,7 @@ class Build(NamedTuple):
     # (task, context, method, schedule) -> the plan's fields, or the reason why there is none
     plan: Callable[..., dict[str, Any] | str]
     matrices: Callable[..., Callable[..., int]] | None  # see linalg/matrices.py
-    group_norm: Callable[..., None] | None  # see group_norm.py
+    layer: Callable[..., tuple[object, int]] | None  # see launches.py
 
 
 def _load() -> tuple[Any, str | None]:

@@ -1,4 +1,4 @@
-// A build's linear algebra and group norm, as Python calls them.
+// A build's linear algebra, as Python calls it.
 #pragma once
 
 #include "build.h"
@@ -50,23 +50,4 @@ inline PyObject* plan_batch(PyObject* self, PyObject* const* given, Py_ssize_t c
     PyObject *capsule = capsule_of(plan), *function = bound_to<compute_batch>(capsule, "compute");
     Py_XDECREF(capsule);
     return function;
-}
-
-// Takes a `GroupNorm` of compiled/group_norm.py first.
-inline PyObject* group_norm(PyObject* self, PyObject* const* given, Py_ssize_t count) {
-    Reader reader;
-    PyObject* fields;
-    GroupNormArguments call;
-    if (!reader.arguments(given, count, fields, call.samples, call.positions, call.channels,
-                          call.threads, call.x, call.y, call.gain, call.shift))
-        return nullptr;
-    reader.field(fields, "groups", call.groups);
-    reader.field(fields, "epsilon", call.epsilon);
-    reader.field(fields, "activation", call.activation, FUNCTION_NAMES);
-    reader.field(fields, "slope", call.slope);
-    if (reader.failed) return nullptr;
-    bool done;
-    const auto normalize = inside<Build>(self).group_norm;
-    without_gil([&] { done = normalize(call); });
-    return done ? Py_NewRef(Py_None) : PyErr_NoMemory();
 }

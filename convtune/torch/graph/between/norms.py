@@ -1,0 +1,114 @@
+"""Group norm, instance norm, layer norm, and the mean over positions.
+
+PyTorch's channels-last group norm computes a variance as a difference of large numbers, and loses
+it on nearly uniform images. Its accurate kernel needs a copy to channels-first and another back.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from convtune.backends.cpu.compiled.launches import Kernel
+from convtune.core.problem import NCHW, dense_strides
+from convtune.torch.graph.between.step import (
+    KernelStep,
+    Values,
+    Work,
+    address,
+    are_float32,
+    is_channels_last,
+)
+from convtune.torch.graph.chain import Chain
+from convtune.torch.graph.constants import Constants
+from convtune.torch.graph.nodes import arguments, example, is_alike, nodes_in, operator_name
+from convtune.torch.graph.run import Run, rows_of
+
+_LONGEST_ROW = 16384  # of a layer norm, whose sums are in single precision
+
+
+def read(chain: Chain, weights: Constants) -> KernelStep | None:
+    name, given = operator_name(chain[0]), arguments(chain[0])
+    x = given.get("input", given.get("self"))
+    if example(x) is None or nodes_in(given.get("eps")):
+        return None
+    shape = example(x).shape
+    if name in ("group_norm", "native_group_norm", "instance_norm") and len(shape) > 2:
+        groups = given.get("num_groups") or given.get("group") or shape[1]
+        is_plain = type(groups) is int and given.get("running_mean") is None
+        return _GroupNorm(given, groups) if is_plain and is_alike(chain[-1], x) else None
+    if not are_float32(x, chain[-1], *nodes_in([given.get("weight"), given.get("bias")])):
+        return None
+    if name in ("layer_norm", "native_layer_norm") and len(given["normalized_shape"]) == 1:
+        return _LayerNorm(given, 1)
+    if name == "mean" and len(shape) > 2 and not nodes_in(axes := given.get("dim") or ()):
+        is_spatial = sorted(axis % len(shape) for axis in axes) == list(range(2, len(shape)))
+        return _Mean(x, given["keepdim"]) if is_spatial else None
+    if name.lstrip("_").startswith("adaptive_avg_pool"):
+        is_global = list(given["output_size"]) == [1] * (len(shape) - 2)
+        return _Mean(x, True) if is_global else None
+    return None
+
+
+class _Norm(KernelStep):
+    def __init__(self, given: dict[str, Any], groups: int) -> None:
+        super().__init__()
+        self.overwrites, self._terms = given["input"], (given["weight"], given["bias"])
+        self._options = {"epsilon": given["eps"], "groups": groups}
+
+    def _normalized(self, run: Run, values: Values, y: Tensor, rows: tuple[int, int, int]) -> Work:
+        x, given = values(self.overwrites), values(self._terms)
+        gain, shift = (None if t is None else _dense_floats(run, t) for t in given)
+        arrays = {"x": x.data_ptr(), "gain": address(gain), "shift": address(shift)}
+        options = arrays | self._options | self._activation
+        return y, [Kernel(self.label, *rows, y.data_ptr(), rows[2], **options)]
+
+
+class _GroupNorm(_Norm):
+    label = "group_norm"
+
+    def _work(self, run: Run, values: Values) -> Work | None:
+        x = values(self.overwrites)
+        if not is_channels_last(x):
+            return None
+        return self._normalized(run, values, self._result(run, x, x.shape), rows_of(x))
+
+    def _in_pytorch(self, known: dict[Node, Any]) -> Any:
+        x, gain, shift = map(known.get, (self.overwrites, *self._terms))  # type: ignore[arg-type]
+        groups, epsilon = self._options["groups"], self._options["epsilon"]
+        return torch.group_norm(x.contiguous(), groups, gain, shift, epsilon)  # type: ignore[union-attr]
+
+
+class _LayerNorm(_Norm):
+    label = "layer_norm"
+
+    def _work(self, run: Run, values: Values) -> Work | None:
+        x = values(self.overwrites)
+        if not x.is_contiguous() or x.shape[-1] > _LONGEST_ROW:
+            return None
+        y = self._result(run, x, x.shape, dense_strides(tuple(x.shape), NCHW))
+        return self._normalized(run, values, y, (1, x.shape[:-1].numel(), x.shape[-1]))
+
+
+class _Mean(KernelStep):
+    label, absorbs_activation = "mean", False
+
+    def __init__(self, x: Node, keeps_axes: bool) -> None:
+        super().__init__()
+        self._x, self._keeps_axes = x, keeps_axes
+
+    def _work(self, run: Run, values: Values) -> Work | None:
+        x = values(self._x)
+        if not is_channels_last(x):
+            return None
+        y = self._result(run, x, (*x.shape[:2], *[1] * (x.dim() - 2) * self._keeps_axes))
+        return y, [Kernel("mean", *rows_of(x), y.data_ptr(), x.shape[1], x.data_ptr())]
+
+
+def _dense_floats(run: Run, tensor: Tensor) -> Tensor:
+    if tensor.dtype != torch.float32:
+        run.flush()
+        tensor = tensor.float()
+        run.queue.owners.append(tensor)
+    return run.dense(tensor, (1,))

@@ -1,0 +1,82 @@
+"""The windows of PyTorch's pooling and upsampling, as csrc/layers/resample.h takes them."""
+
+import re
+from typing import Any
+
+import numpy as np
+from torch.fx import Node
+
+from convtune.backends.cpu.compiled.launches import Sampling
+from convtune.core.problem import Shape, span
+from convtune.torch.graph.nodes import arguments, example, nodes_in, operator_name
+
+_ROUTINES = {
+    "maximum": re.compile(r"(adaptive_)?max_pool(?P<rank>\d)d(_with_indices)?"),
+    "average": re.compile(r"(_?adaptive_)?avg_pool(?P<rank>\d)d"),
+    "nearest": re.compile(r"_?upsample_nearest(_exact)?(?P<rank>\d)d"),
+    "linear": re.compile(r"upsample_(bi|tri)?linear(?P<rank>\d)d"),
+}
+
+
+class Resampling:
+    """One node's pooling or upsampling."""
+
+    def __init__(self, routine: str, node: Node) -> None:
+        self.routine, self.given, self._name = routine, arguments(node), operator_name(node)
+        self.x: Node = self.given.get("self", self.given.get("input"))
+
+    def axes(self, cells: Shape, given: dict[str, Any]) -> list[Sampling] | None:
+        """``given`` has the values of the arguments. Return None where PyTorch would refuse."""
+        axis = self._upsampled if "upsample" in self._name else _pooled
+        found = [axis(size, _along(given, at)) for at, size in enumerate(cells)]
+        return found if all(each.output > 0 for each in found) else None
+
+    def _upsampled(self, size: int, given: dict[str, Any]) -> Sampling:
+        factor = given["factor"]
+        output = int(size * factor) if given["output_size"] is None else given["output_size"]
+        if given.get("align_corners"):
+            return Sampling(size, output, scale=_ratio(size - 1, output - 1) * (output > 1))
+        scale = 1 / factor if factor else _ratio(size, output)
+        is_centred = self.routine == "linear" or "exact" in self._name
+        return Sampling(size, output, scale=scale, offset=0.5 * is_centred)
+
+
+def read(node: Node) -> Resampling | None:
+    for routine, names in _ROUTINES.items():
+        if match := names.fullmatch(operator_name(node)):
+            found = Resampling(routine, node)
+            has_batch = example(found.x).dim() == int(match["rank"]) + 2
+            factors = _factors(found.given)
+            # PyTorch's kernels disagree on the nearest cell where a factor is not whole.
+            is_whole = not nodes_in(factors) and all((f or 0) % 1 == 0 for f in factors)
+            is_usual = not found.given.get("divisor_override") and (is_whole or routine == "linear")
+            return found if has_batch and is_usual else None
+    return None
+
+
+def _factors(given: dict[str, Any]) -> list[Any]:
+    """An upsampling has a list of factors, or one argument for each, or none."""
+    return given.get("scale_factors") or [given[key] for key in given if key.startswith("scales")]
+
+
+def _along(given: dict[str, Any], axis: int) -> dict[str, Any]:
+    """Return the arguments for one axis. A list may have one value for all axes."""
+    every = given | {"factor": _factors(given)}
+    lists = {key: value for key, value in every.items() if isinstance(value, list | tuple)}
+    return every | {key: v[axis % len(v)] if v else None for key, v in lists.items()}
+
+
+def _pooled(size: int, given: dict[str, Any]) -> Sampling:
+    if "kernel_size" not in given:
+        return Sampling(size, given["output_size"])
+    kernel, padding = given["kernel_size"], given["padding"]
+    stride, dilation = given["stride"] or kernel, given.get("dilation", 1)
+    room = size + 2 * padding - span(kernel, dilation) + (stride - 1) * given["ceil_mode"]
+    output = room // stride + 1
+    output -= given["ceil_mode"] and (output - 1) * stride >= size + padding
+    counts_padding = given.get("count_include_pad", False)
+    return Sampling(size, output, kernel, stride, dilation, padding, counts_padding)
+
+
+def _ratio(a: int, b: int) -> float:
+    return float(np.float32(a) / np.float32(max(b, 1)))

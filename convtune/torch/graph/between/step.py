@@ -1,0 +1,108 @@
+"""What the steps between convolutions share."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from convtune.backends.cpu.compiled.launches import Kernel
+from convtune.core.problem import NHWC, Shape, dense_strides
+from convtune.torch.graph import unfused
+from convtune.torch.graph.chain import Chain
+from convtune.torch.graph.constants import Constants
+from convtune.torch.graph.nodes import example
+from convtune.torch.graph.run import Run, has_strides
+
+# Replaces the nodes in a nest by their values in the current call.
+Values = Callable[[Any], Any]
+Work = tuple[Tensor, list[Kernel]]  # a step's result, and the kernels that compute it
+
+
+class KernelStep:
+    """Stands for some nodes and an activation. Any thread may use a step."""
+
+    label: str  # its row in PyTorch's profiler
+    absorbs_activation = True
+    overwrites: Node | None = None  # an operand whose memory the result may take
+    name = "model"
+    buffer: int | None = None
+
+    def __init__(self, *earlier: Node) -> None:
+        """``earlier`` are nodes before the chain whose work the step does too."""
+        self._earlier = earlier
+        self._activation: dict[str, Any] = {"activation": None, "slope": 0.0}
+
+    def _work(self, run: Run, values: Values) -> Work | None:
+        """Return None to leave a call to PyTorch."""
+        raise NotImplementedError
+
+    def replace(self, chain: Chain, weights: Constants, run: Node) -> None:
+        nodes = sorted({*self._earlier, *chain})
+        # Erasing a node clears its arguments.
+        self._calls = [(node, node.target, node.args, node.kwargs) for node in nodes]
+        inputs = list(dict.fromkeys(s for n in nodes for s in n.all_input_nodes if s not in nodes))
+        self._constants = {
+            node: weights.value(node) for node in inputs if weights.is_constant(node)
+        }
+        self._inputs = [node for node in inputs if node not in self._constants]
+        chain.absorb_identities()
+        if self.absorbs_activation:
+            self._activation = dict(zip(self._activation, chain.absorb_activation(), strict=True))
+        graph = chain[0].graph
+        with graph.inserting_after(chain[0]):
+            fused = graph.call_function(self.compute, (run, *self._inputs))
+        if self.overwrites in self._inputs:
+            fused.meta["overwrites"] = 1 + self._inputs.index(self.overwrites)
+        chain.replace_by(fused, self)
+        for node in sorted(self._earlier, reverse=True):
+            if not node.users:
+                graph.erase_node(node)
+
+    def compute(self, run: Run, *inputs: Any) -> Tensor:
+        if not run.is_profiled:
+            return self._compute(run, inputs)
+        with run.profiled(self.label):
+            return self._compute(run, inputs)
+
+    def _compute(self, run: Run, inputs: tuple[Any, ...]) -> Tensor:
+        known = self._constants | dict(zip(self._inputs, inputs, strict=True))
+        tensors = (value for value in known.values() if isinstance(value, Tensor))
+        is_plain = not run.observed and all(t.numel() and not t.is_neg() for t in tensors)
+        work = self._work(run, lambda nest: map_arg(nest, known.get)) if is_plain else None
+        if work is None:
+            run.flush()
+            return unfused.activate(self._in_pytorch(known), **self._activation)
+        y, kernels = work
+        for kernel in kernels:
+            run.enqueue(kernel.bound(str(y.dtype).removeprefix("torch."), run.threads), inputs, y)
+        return y
+
+    def _in_pytorch(self, known: dict[Node, Any]) -> Any:
+        for node, target, *given in self._calls:
+            args, kwargs = map_arg(given, known.get)
+            known[node] = target(*args, **kwargs)  # type: ignore[operator,misc,arg-type]
+        return known[node]
+
+    def _result(self, run: Run, like: Tensor, shape: Sequence[int], strides: Shape = ()) -> Tensor:
+        """Return memory for the result. It is channels-last unless it has other strides."""
+        shape = tuple(shape)
+        strides = strides or dense_strides(shape, NHWC)
+        if self.buffer is None:
+            return like.new_empty_strided(shape, strides)
+        return run.result_of(self, self.buffer, shape, strides, like.dtype)
+
+
+def is_channels_last(x: Tensor) -> bool:
+    return has_strides(x, dense_strides(tuple(x.shape), NHWC))
+
+
+def are_float32(*nodes: Any) -> bool:
+    values = map(example, nodes)
+    return all(v is not None and v.dtype == torch.float32 and v.is_cpu for v in values)
+
+
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()

@@ -1,0 +1,81 @@
+"""Keeping a CPU's steps in one queue for as long as nothing else reads their results."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from convtune.interop import tensors, torch_internals
+from convtune.torch.graph.chain import RESHAPING
+from convtune.torch.graph.nodes import SIZES, example, operator_name
+from convtune.torch.graph.run import Run
+from convtune.torch.graph.stretch import gather
+
+_VIEWS = ("permute", "transpose", "t", "contiguous", *RESHAPING)
+
+
+def skip_copies(graph: Graph) -> None:
+    """Remove the copies that only steps read: a step makes one itself if it needs it."""
+    for node in list(graph.nodes):
+        if operator_name(node) in ("contiguous", "clone") and _only_steps_read(node):
+            node.replace_all_uses_with(node.all_input_nodes[0])
+            graph.erase_node(node)
+
+
+def _only_steps_read(node: Node) -> bool:
+    return all(
+        _is_queued(user) or (operator_name(user) in _VIEWS and _only_steps_read(user))
+        for user in node.users
+        if operator_name(user) != "sym_size"
+    )
+
+
+def arrange(graph: Graph, run: Node) -> None:
+    """Gather the nodes that work only on buffers into stretches, and flush the queue before each
+    node that may read or write a tensor's values."""
+    fixed, stretch, is_waiting = {run}, list[Node](), False  # fixed: in a buffer, or a size
+    for node in list(graph.nodes):
+        is_view = operator_name(node) in _VIEWS and node.args[0] in fixed and not node.kwargs
+        is_size = operator_name(node) == "sym_size" or _is_arithmetic(node)
+        if is_view:
+            node.target, node.args = _View(node.target).of, (run, *node.args)
+        if is_view or is_size or (_is_queued(node) and node.meta["step"].buffer is not None):
+            fixed.add(node)
+        if node.op == "call_function" and fixed.issuperset((node, *node.all_input_nodes)):
+            stretch.append(node)
+        else:
+            fixed.update(gather(stretch, run))
+            stretch = []
+        if _is_queued(node):
+            is_waiting = True
+        elif is_waiting and not (is_view or is_size or node.op == "get_attr"):
+            with graph.inserting_before(node):
+                graph.call_method("flush", (run,))
+            is_waiting = False
+
+
+def _is_queued(node: Node) -> bool:
+    return "step" in node.meta and tensors.gpu_index(example(node)) is None
+
+
+def _is_arithmetic(node: Node) -> bool:
+    """Tell whether a node computes with sizes alone."""
+    values = [source.meta.get("val") for source in (node, *node.all_input_nodes)]
+    return all(isinstance(value, SIZES) for value in values)
+
+
+class _View:
+    """An operator that gives a view if it can. If it must copy, the queue has to run first."""
+
+    def __init__(self, operator: Any) -> None:
+        self._operator, self._copies = operator, False  # as it did last time
+
+    def of(self, run: Run, x: Tensor, *options: Any) -> Tensor:
+        if flushes := self._copies:
+            run.flush()
+        y: Tensor = self._operator(x, *options)
+        copies = self._copies = not torch_internals.aliases(x, y)
+        if copies and not flushes:
+            run.flush()
+            y = self._operator(x, *options)
+        return y

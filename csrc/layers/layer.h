@@ -1,0 +1,42 @@
+// One call of a kernel that runs between convolutions. Python's `Kernel` has the same fields.
+//
+// Arrays are channels-last: each position is a row of channels. Absent arrays are null.
+#pragma once
+
+#include "base/plan.h"
+
+enum class Routine { MAP, TRANSPOSE, GROUP_NORM, LAYER_NORM, MEAN, MAXIMUM, AVERAGE, NEAREST, LINEAR };
+constexpr const char* ROUTINE_NAMES[] = {"map",     "transpose", "group_norm", "layer_norm", "mean",
+                                         "maximum", "average",   "nearest",    "linear"};
+
+// A dense array that fills some of the result's channels.
+struct Piece {
+    const void* data;
+    Index first, channels;
+};
+
+// How one axis is pooled or upsampled.
+struct Sampling {
+    Index input, output;
+    Index kernel, stride, dilation, padding;  // pooling; without a kernel it is adaptive
+    bool counts_padding;                      // in an average's divisor
+    double scale, offset;                     // upsampling reads at scale * (position + offset)
+};
+
+constexpr Index MOST_PIECES = 32;
+
+struct Layer {
+    Routine routine;
+    Index samples, positions, channels;  // positions are those of one sample of x
+    const void *x, *z;                   // z is added, and is dense
+    void* y;
+    Index pitch;                // from one row of y to the next
+    const float *gain, *shift;  // of each channel
+    Index term_pitch;           // from one sample's gains and shifts to the next's, or 0
+    Function activation;
+    double slope, epsilon;
+    Index groups;
+    Piece pieces[MOST_PIECES];  // a map reads these in place of x. A null one ends them
+    Sampling axes[AXES - 1];
+    Index threads;
+};
