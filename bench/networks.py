@@ -1,169 +1,111 @@
-"""Whole networks for the benchmarks, with random weights."""
+"""Other people's networks for the benchmarks, from their own packages, with random weights.
+
+They need transformers, diffusers, MONAI and timm. Those that would take seconds are scaled down.
+"""
+
+import importlib
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.parametrizations import weight_norm
-
-Network = tuple[nn.Module, tuple[int, ...]]  # the shape is without the batch
 
 
-def normalized(
-    inputs: int, outputs: int, kernel: int, stride: int = 1, groups: int = 1
-) -> list[nn.Module]:
-    convolution = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)
-    return [convolution, nn.BatchNorm2d(outputs)]
+class FirstResult(nn.Module):
+    """Transformers and diffusers return a record. Every engine can compare its first field."""
 
-
-class Residual(nn.Module):
-    def __init__(self, path: list[nn.Module], shortcut: list[nn.Module] | None = None) -> None:
+    def __init__(self, model: nn.Module, *further_inputs: Any) -> None:
         super().__init__()
-        self.path, self.shortcut = nn.Sequential(*path), nn.Sequential(*shortcut or ())
+        self.model, self._further = model, further_inputs
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.path(x) + self.shortcut(x)
+        return self.model(x, *self._further)[0]
 
 
-def classifier(channels: int) -> list[nn.Module]:
-    return [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, 1000)]
+def transformers(kind: str, **options: Any) -> nn.Module:
+    model = getattr(importlib.import_module("transformers"), kind)
+    return FirstResult(
+        model(model.config_class(num_labels=1000 if "Image" in kind else 19, **options))
+    )
 
 
-def resnet50() -> Network:
-    layers, channels = [*normalized(3, 64, 7, 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)], 64
-    for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
-        for block in range(blocks):
-            stride = 2 if block == 0 and width > 64 else 1
-            path = [*normalized(channels, width, 1), nn.ReLU(inplace=True)]
-            path += [*normalized(width, width, 3, stride), nn.ReLU(inplace=True)]
-            path += normalized(width, 4 * width, 1)
-            shortcut = None if block else normalized(channels, 4 * width, 1, stride)
-            layers += [Residual(path, shortcut), nn.ReLU(inplace=True)]
-            channels = 4 * width
-    return nn.Sequential(*layers, *classifier(channels)), (3, 224, 224)
+def timm(name: str) -> nn.Module:
+    return importlib.import_module("timm").create_model(name)
 
 
-def mobilenet_v2() -> Network:
-    layers, channels = [*normalized(3, 32, 3, 2), nn.ReLU6(inplace=True)], 32
-    stages = (16, 1, 1), (24, 2, 2), (32, 3, 2), (64, 4, 2), (96, 3, 1), (160, 3, 2), (320, 1, 1)
-    for width, blocks, stride in stages:
-        for block in range(blocks):
-            wide = channels if width == 16 else 6 * channels
-            path = [] if width == 16 else [*normalized(channels, wide, 1), nn.ReLU6(inplace=True)]
-            path += [
-                *normalized(wide, wide, 3, 1 if block else stride, wide),
-                nn.ReLU6(inplace=True),
-            ]
-            path += normalized(wide, width, 1)
-            layers += [Residual(path)] if block else path
-            channels = width
-    layers += [*normalized(channels, 1280, 1), nn.ReLU6(inplace=True)]
-    return nn.Sequential(*layers, *classifier(1280)), (3, 224, 224)
+def monai(kind: str, **options: Any) -> nn.Module:
+    return getattr(importlib.import_module("monai.networks.nets"), kind)(**options)
 
 
-class UNetLevel(nn.Module):
-    """Two 3x3 layers, the levels below, and two more 3x3 layers on both results together."""
-
-    def __init__(self, inputs: int, width: int, below: int) -> None:
-        super().__init__()
-        self.down, self.inner = self.double(inputs, width), None
-        if below:
-            lower = UNetLevel(width, 2 * width, below - 1)
-            self.inner = nn.Sequential(
-                nn.MaxPool2d(2), lower, nn.ConvTranspose2d(2 * width, width, 2, 2)
-            )
-            self.up = self.double(2 * width, width)
-
-    @staticmethod
-    def double(inputs: int, outputs: int) -> nn.Module:
-        first, second = normalized(inputs, outputs, 3), normalized(outputs, outputs, 3)
-        return nn.Sequential(*first, nn.ReLU(inplace=True), *second, nn.ReLU(inplace=True))
-
-    def forward(self, x: Tensor) -> Tensor:
-        x = self.down(x)
-        return x if self.inner is None else self.up(torch.cat([x, self.inner(x)], 1))
+def resnet18() -> nn.Module:
+    widths = [64, 128, 256, 512]
+    options = {"layer_type": "basic", "depths": [2] * 4, "hidden_sizes": widths}
+    return transformers("ResNetForImageClassification", **options)
 
 
-def unet() -> Network:
-    return nn.Sequential(UNetLevel(3, 32, 3), nn.Conv2d(32, 2, 1)), (3, 224, 224)
+def unet3d() -> nn.Module:
+    levels = {"channels": (16, 32, 64, 128, 256), "strides": (2,) * 4, "num_res_units": 2}
+    return monai("UNet", spatial_dims=3, in_channels=1, out_channels=2, **levels)
 
 
-def vae_decoder() -> Network:
-    """Stable Diffusion's decoder at half its width and without attention, making 128x128 pixels."""
+def vae_decoder() -> nn.Module:
+    from diffusers.models.autoencoders.vae import Decoder
 
-    def activated(inputs: int, outputs: int) -> list[nn.Module]:
-        return [nn.GroupNorm(32, inputs), nn.SiLU(), nn.Conv2d(inputs, outputs, 3, padding=1)]
-
-    layers, channels = [nn.Conv2d(4, 256, 3, padding=1)], 256
-    for level, width in enumerate((256, 256, 128, 64)):
-        for _ in range(3):
-            shortcut = None if channels == width else [nn.Conv2d(channels, width, 1)]
-            layers.append(
-                Residual([*activated(channels, width), *activated(width, width)], shortcut)
-            )
-            channels = width
-        if level < 3:
-            layers += [nn.Upsample(scale_factor=2), nn.Conv2d(width, width, 3, padding=1)]
-    return nn.Sequential(*layers, *activated(channels, 3)), (4, 16, 16)
+    return Decoder(4, 3, ("UpDecoderBlock2D",) * 3, (64, 128, 256), layers_per_block=1)
 
 
-class ReceptiveFields(nn.Module):
-    """HiFi-GAN's mean of three stacks of dilated residual layers."""
+def diffusion_unet() -> nn.Module:
+    from diffusers import UNet2DModel
 
-    def __init__(self, channels: int) -> None:
-        super().__init__()
-
-        def layer(kernel: int, dilation: int) -> list[nn.Module]:
-            convolution = nn.Conv1d(channels, channels, kernel, 1, kernel // 2 * dilation, dilation)
-            return [nn.LeakyReLU(0.1), weight_norm(convolution)]
-
-        self.stacks = nn.ModuleList(
-            nn.Sequential(*(Residual(layer(kernel, d) + layer(kernel, 1)) for d in (1, 3, 5)))
-            for kernel in (3, 7, 11)
-        )
-
-    def forward(self, x: Tensor) -> Tensor:
-        first, second, third = (stack(x) for stack in self.stacks)
-        return (first + second + third) / 3
+    model = UNet2DModel(block_out_channels=(64, 128, 128, 256), layers_per_block=1)
+    return FirstResult(model, 500)
 
 
-def hifigan() -> Network:
-    """The generator in its size V2, making about a second of sound."""
-    layers, channels = [weight_norm(nn.Conv1d(80, 128, 7, padding=3))], 128
-    for rate in (8, 8, 2, 2):
-        up = nn.ConvTranspose1d(channels, channels // 2, 2 * rate, rate, rate // 2)
-        channels //= 2
-        layers += [nn.LeakyReLU(0.1), weight_norm(up), ReceptiveFields(channels)]
-    last = weight_norm(nn.Conv1d(channels, 1, 7, padding=3))
-    return nn.Sequential(*layers, nn.LeakyReLU(), last, nn.Tanh()), (80, 96)
+def hifigan() -> nn.Module:
+    from transformers import SpeechT5HifiGan, SpeechT5HifiGanConfig
+
+    return SpeechT5HifiGan(SpeechT5HifiGanConfig(upsample_initial_channel=128))
 
 
-def wav2vec2_encoder() -> Network:
-    """The convolutions with which wav2vec 2.0 reads a second of sound."""
-    layers = [nn.Conv1d(1, 512, 10, 5, bias=False), nn.GroupNorm(512, 512), nn.GELU()]
-    for kernel in (3, 3, 3, 3, 2, 2):
-        layers += [nn.Conv1d(512, 512, kernel, 2, bias=False), nn.GELU()]
-    return nn.Sequential(*layers), (1, 16000)
-
-
-def small() -> Network:
+def small() -> nn.Module:
     """Three convolutions that are over in microseconds, so that the cost of a call shows."""
     layers = [nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 3, 2), nn.ReLU(), nn.Conv2d(8, 10, 3)]
-    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten()), (3, 16, 16)
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
 
 
+_PHOTO = 3, 224, 224
+# Each network's maker, and the shape of one input.
 NETWORKS = {
-    make.__name__: make
-    for make in (resnet50, mobilenet_v2, unet, vae_decoder, hifigan, wav2vec2_encoder, small)
+    "resnet50": (lambda: transformers("ResNetForImageClassification"), _PHOTO),
+    "densenet121": (lambda: timm("densenet121"), _PHOTO),
+    "efficientnet_b0": (lambda: timm("efficientnet_b0"), _PHOTO),
+    "mobilenet_v3": (lambda: timm("mobilenetv3_large_100"), _PHOTO),
+    "convnext_tiny": (
+        # At the usual 1e-6, a wrong block would not show in the result.
+        lambda: transformers("ConvNextForImageClassification", layer_scale_init_value=0.5),
+        _PHOTO,
+    ),
+    "segformer_b0": (lambda: transformers("SegformerForSemanticSegmentation"), (3, 256, 256)),
+    "wav2vec2": (lambda: transformers("Wav2Vec2Model"), (32_000,)),
+    "vae_decoder": (vae_decoder, (4, 24, 24)),
+    "diffusion_unet": (diffusion_unet, (3, 48, 48)),
+    "segresnet3d": (lambda: monai("SegResNet"), (1, 64, 64, 64)),
+    "unet3d": (unet3d, (1, 96, 96, 96)),
+    "mobilenet_v2": (lambda: timm("mobilenetv2_100"), _PHOTO),
+    "resnet18": (resnet18, _PHOTO),
+    "unet": (lambda: monai("BasicUNet", spatial_dims=2, norm="batch", act="relu"), (1, 128, 128)),
+    "hifigan": (hifigan, (96, 80)),
+    "small": (small, (3, 16, 16)),
 }
 
 
 def for_inference(name: str, batch: int) -> tuple[nn.Module, Tensor]:
     """Return a network and an input. Batch norm has that input's statistics, as after training."""
     torch.manual_seed(0)
-    model, shape = NETWORKS[name]()
-    x = torch.randn(batch, *shape)
+    make, shape = NETWORKS[name]
+    model, x = make().eval(), torch.randn(batch, *shape)
     norms = [module for module in model.modules() if isinstance(module, nn.BatchNorm2d)]
     for norm in norms:
-        norm.momentum = 1.0
+        norm.train().momentum = 1.0
     with torch.no_grad():
         if norms:
             model(x[:1])
