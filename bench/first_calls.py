@@ -100,7 +100,7 @@ def lengths(options: argparse.Namespace) -> Iterator[Row]:
             ct.settings(cache_dir=folder, on_miss="gradual"),
         ):
             for length in random.Random(0).sample(range(least, most), options.lengths):
-                x = torch.randn(*example.shape[:2], length)
+                x = torch.randn(1, length, *example.shape[2:])
                 times.append([seconds(model, x) for model in (ours, plain)])
             torch.testing.assert_close(ours(x), plain(x), rtol=1e-3, atol=1e-4)
         total, theirs = map(sum, zip(*times, strict=True))

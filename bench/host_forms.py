@@ -122,7 +122,7 @@ def model_row(gpu: idle_gpu.IdleGpu, rounds: int, repeats: int) -> dict[str, Any
     import torch
 
     import convtune.torch
-    from bench.networks import resnet50
+    from bench.networks import resnet50_features
     from convtune.torch.graph import cuda_graphs
     from tests.emulation import torch_cuda
 
@@ -130,7 +130,7 @@ def model_row(gpu: idle_gpu.IdleGpu, rounds: int, repeats: int) -> dict[str, Any
     torch_cuda.TorchCuda(torch_cuda.OnDriver(gpu.driver)).install(setattr)
     torch_cuda.Graph.replay = lambda graph: None
     vars(cuda_graphs)["agree"] = lambda found, expected: True  # nothing computes either
-    model = resnet50()[0][:-1].eval().bfloat16()
+    model = resnet50_features().eval().bfloat16()
     x = torch.zeros(1, 3, 8, 8, dtype=torch.bfloat16).to(memory_format=torch.channels_last)
     calls, launches = [], {}
     for name, graphs in (("replayed", True), ("plain", False)):

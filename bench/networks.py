@@ -42,6 +42,16 @@ def resnet18() -> nn.Module:
     return transformers("ResNetForImageClassification", **options)
 
 
+def resnet50_features() -> nn.Module:
+    return transformers("ResNetModel")
+
+
+def wav2vec2_encoder() -> nn.Module:
+    from transformers.models.wav2vec2 import modeling_wav2vec2 as wav2vec2
+
+    return wav2vec2.Wav2Vec2FeatureEncoder(wav2vec2.Wav2Vec2Config())
+
+
 def unet3d() -> nn.Module:
     levels = {"channels": (16, 32, 64, 128, 256), "strides": (2,) * 4, "num_res_units": 2}
     return monai("UNet", spatial_dims=3, in_channels=1, out_channels=2, **levels)
@@ -93,6 +103,7 @@ NETWORKS = {
     "mobilenet_v2": (lambda: timm("mobilenetv2_100"), _PHOTO),
     "resnet18": (resnet18, _PHOTO),
     "unet": (lambda: monai("BasicUNet", spatial_dims=2, norm="batch", act="relu"), (1, 128, 128)),
+    "wav2vec2_encoder": (wav2vec2_encoder, (32_000,)),
     "hifigan": (hifigan, (96, 80)),
     "small": (small, (3, 16, 16)),
 }

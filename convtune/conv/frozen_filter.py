@@ -99,7 +99,8 @@ def restore(
     backend = backends.by_name(device)
     with backend.active():
         w = _with_logical_axes(backend.upload(dense), order)
-        return FrozenFilter(w, *(None if a is None else backend.upload(a) for a in (bias, scales)))
+        bias, scales = (None if a is None else backend.upload(a) for a in (bias, scales))
+        return FrozenFilter(w, bias, scales)
 
 
 def _with_logical_axes(dense: Array, order: str) -> Array:

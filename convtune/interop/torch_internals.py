@@ -350,7 +350,7 @@ class Examples:
             self._sizes[number] = self._shapes.create_symintnode(symbol, hint=hint)
         elif number not in self._sizes:
             self._sizes[number] = self._shapes.create_unbacked_symint()
-            torch._check(self._sizes[number] >= 0)
+            torch._check(self._sizes[number] >= 0)  # type: ignore[no-untyped-call]
         return self._sizes[number]
 
     def number(self, is_bool: bool) -> Any:

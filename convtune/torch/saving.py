@@ -12,7 +12,7 @@ import pickle
 import pkgutil
 from collections import OrderedDict, namedtuple
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -143,9 +143,9 @@ def _substitute(module: str, name: str, base: Any, members: Any) -> type:
     """Return a class that holds the same data as a missing one, and has none of its methods."""
     short = name.rpartition(".")[2]
     if issubclass(base, enum.Enum):
-        kind = base(short, members)
+        kind: Any = base(short, members)
     elif members:
-        kind = namedtuple(short, members, rename=True)  # type: ignore[misc]
+        kind = cast(Any, namedtuple)(short, members, rename=True)
     else:
         kind = type(
             short, (base,), {"__getitem__": _by_key_or_place} if base is OrderedDict else {}

@@ -30,6 +30,7 @@ struct OpenMp {
     const char* library = nullptr;
     void (*parallel)(void (*member)(void*), void* data, unsigned threads, unsigned flags);
     int (*thread)(), (*threads)();
+    Index cores = 0;  // libgomp hardly spins in a pool that has more threads than this
 
     OpenMp() {
 #if defined __linux__ && !defined OWN_THREADS
@@ -38,7 +39,9 @@ struct OpenMp {
         parallel = reinterpret_cast<decltype(parallel)>(dlsym(handle, "GOMP_parallel"));
         thread = reinterpret_cast<int (*)()>(dlsym(handle, "omp_get_thread_num"));
         threads = reinterpret_cast<int (*)()>(dlsym(handle, "omp_get_num_threads"));
-        if (parallel && thread && threads) library = "libgomp.so.1";
+        const auto count_cores = reinterpret_cast<int (*)()>(dlsym(handle, "omp_get_num_procs"));
+        if (!parallel || !thread || !threads || !count_cores) return;
+        library = "libgomp.so.1", cores = count_cores();
 #endif
     }
 };
@@ -193,7 +196,7 @@ void in_region(Index pool, Member member) {
     };
     // Ask for the whole pool, since libgomp ends the threads that a team leaves out.
     OPENMP.parallel([](void* own) { (*static_cast<decltype(each)*>(own))(); }, &each, pool, 0);
-    crowding.note(crowded);
+    crowding.note(crowded && pool <= OPENMP.cores);
 }
 
 // The helpers that stand by for this thread, inside `lead_team`.
@@ -216,7 +219,8 @@ void run_on_threads(Job job, Index pool) {
 }
 
 void lead_team(void (*lead)(void*), void* body, Index pool) {
-    auto* members = pool > 1 && uses_openmp() ? (Helper*)std::malloc(pool * sizeof(Helper)) : nullptr;
+    const bool is_useful = pool > 1 && uses_openmp();
+    auto* members = is_useful ? static_cast<Helper*>(std::malloc(pool * sizeof(Helper))) : nullptr;
     if (!members) return lead(body);
     for (Index at = 0; at < pool; at++) (new (members + at) Helper)->next = members + at + 1;
     std::atomic<bool> done{false};

@@ -51,8 +51,9 @@ class Sliding {
         const Real* panel = plan.frozen ? operands.second : panels;
         team.share_out(*this, plan.channel_parts * plan.tiles(), [&](Worker& worker, Index item) {
             const Range own = share(vectors, plan.channel_parts, item / plan.tiles());
+            const Box box = plan.tile_at(item % plan.tiles());
             with_geometry([&](auto taps, auto stride) {
-                convolve<taps, stride>(operands, panel, worker, plan.tile_at(item % plan.tiles()), own);
+                convolve<taps, stride>(operands, panel, worker, box, own);
             });
         });
     }
@@ -65,6 +66,11 @@ class Sliding {
         const Real* start;
         Index first_tap;  // in a panel
         const Real* cells[MOST_CELLS];
+
+        // Returns a function that loads one vector of any cell.
+        INLINE auto at(Index channel) const {
+            return [=](int cell, int) INLINED { return load(cells[cell] + channel); };
+        }
     };
 
     struct Worker {
@@ -73,7 +79,8 @@ class Sliding {
 
         Worker(const Sliding& owner, Arena& arena)
             : lines(arena.take<Line>(owner.plan.kernel[1] * owner.plan.kernel[2])),
-              zeros(arena.take(owner.channels)), partial(arena.take(owner.sums_filter() * owner.size)) {
+              zeros(arena.take(owner.channels)),
+              partial(arena.take(owner.sums_filter() * owner.size)) {
             if (zeros) std::fill_n(zeros, owner.channels, 0);
         }
     };
@@ -130,20 +137,21 @@ class Sliding {
             list_lines(data, worker, n, d, h);
             const Index row = target.offset(n, d, h, 0), pitch = channels;
             for (Index w = box.start[3], end = w + box.size[3]; w < end; w += WINDOW) {
-                const Index first = first_cell(3, w), beyond = source.shape[3] - first;
+                const Index first = first_cell(3, w), before = min<Index>(-first, Cells);
+                const Index beyond = max<Index>(source.shape[3] - first, 0);
                 for (Line* line = worker.lines; line < worker.end; line++) {
                     const Real* cell = line->start + first * pitch;
                     UNROLL for (int i = 0; i < Cells; i++, cell += pitch) line->cells[i] = cell;
-                    for (Index i = 0; i < min<Index>(-first, Cells); i++) line->cells[i] = worker.zeros;
-                    for (Index i = max<Index>(beyond, 0); i < Cells; i++) line->cells[i] = worker.zeros;
+                    for (Index i = 0; i < before; i++) line->cells[i] = worker.zeros;
+                    for (Index i = beyond; i < Cells; i++) line->cells[i] = worker.zeros;
                 }
                 visit(row + w * pitch, min<Index>(WINDOW, end - w));
             }
         });
     }
 
-    // A window's loads jump from cell to cell, which the CPU's own prefetcher cannot follow. But the
-    // next window's cells are one run, of which each vector of channels fetches its share.
+    // A window's loads jump from cell to cell, which the CPU's own prefetcher cannot follow. But
+    // the next window's cells are one run, of which each vector of channels fetches its share.
     template <int Cells>
     static INLINE void fetch_share(const Real* run, Index vector) {
         UNROLL for (Index at = 0; at < Cells * LANES; at += LINE)
@@ -153,9 +161,10 @@ class Sliding {
     // What the window after this one will be the first to read: a part of the lowest rows.
     template <int Stride>
     struct Upcoming {
-        const Real* runs[Stride];
+        const Real *runs[Stride], *targets;
 
-        INLINE Upcoming(const Sliding& owner, const Worker& worker, int cells) {
+        INLINE Upcoming(const Sliding& owner, const Worker& worker, int cells, const Real* target)
+            : targets(target + max<Index>(WINDOW * owner.channels, 512)) {
             UNROLL for (int i = 0; i < Stride; i++) {
                 const bool has_line = worker.end - worker.lines > i;
                 runs[i] = has_line ? worker.end[-1 - i].cells[cells / 2] : worker.zeros;
@@ -165,6 +174,7 @@ class Sliding {
 
         INLINE void fetch(Index vector) const {
             UNROLL for (const Real* run : runs) fetch_share<WINDOW * Stride>(run, vector);
+            fetch_share<WINDOW>(targets, vector);
         }
     };
 
@@ -177,19 +187,19 @@ class Sliding {
         const bool fetches = own.count == vectors;
         each_window<CELLS>(operands.first, worker, box, [&](Index offset, Index count) INLINED {
             const Line *lines = worker.lines, *end = worker.end;
-            const Upcoming<Stride> upcoming(*this, worker, CELLS);
             const Output y = result.from(offset, 0);
+            const Upcoming<Stride> upcoming(*this, worker, CELLS, y.data);
             const bool is_plain = count == WINDOW && !y.z && !y.scales && y.alpha == 1;
             for (Index v = own.first; v < own.first + own.count; v++) {
                 const Index at = min(v * LANES, pitch - LANES);
                 const Real* taps = panel + v * each_vector;
-                if (fetches) upcoming.fetch(v), fetch_share<WINDOW>(y.data + max<Index>(WINDOW * pitch, 512), v);
+                if (fetches) upcoming.fetch(v);
                 Vector sums[WINDOW][1] = {};
                 for (const Line* line = lines; line < end; line++)
-                    slide<Taps, Stride>(sums, taps + line->first_tap, LANES, WINDOW,
-                                        [&](int cell, int) INLINED { return load(line->cells[cell] + at); });
+                    slide<Taps, Stride>(sums, taps + line->first_tap, LANES, WINDOW, line->at(at));
                 if (is_plain) {
-                    Output{y.data + at, y.bias ? y.bias + at : nullptr, nullptr, 1, 0, y.slope, y.activation}
+                    const auto* bias = y.bias ? y.bias + at : nullptr;
+                    Output{y.data + at, bias, nullptr, 1, 0, y.slope, y.activation}
                         .put(sums, LANES, [&](int r) INLINED { return r * pitch; },
                              [](int) INLINED { return true; });
                 } else {
@@ -204,8 +214,9 @@ class Sliding {
 
     // Any epilogue, and only the channels that the vector before has left.
     APART void put_rows(const Output& y, Real* sums, Index first, Index rows) const {
+        const Index lanes = min(LANES, channels - first);
         for (Index r = 0; r < rows; r++)
-            write_channels(y, r * channels + first, first, min(LANES, channels - first), sums + r * LANES);
+            write_channels(y, r * channels + first, first, lanes, sums + r * LANES);
     }
 
     void sum_filter(const Operands& operands) const {
@@ -243,24 +254,25 @@ class Sliding {
     }
 
     template <int Taps, int Stride>
-    APART void correlate(const Operands& operands, Worker& worker, const Box& box, Range own) const {
+    APART void correlate(const Operands& operands, Worker& worker, const Box& box,
+                         Range own) const {
         constexpr int CELLS = (WINDOW - 1) * Stride + Taps;
         const Index pitch = channels;
         const bool fetches = own.count == vectors;
         each_window<CELLS>(operands.first, worker, box, [&](Index offset, Index count) INLINED {
             const Line *lines = worker.lines, *end = worker.end;
-            const Upcoming<Stride> upcoming(*this, worker, CELLS);
             const Real* dy = operands.second + offset;
+            const Upcoming<Stride> upcoming(*this, worker, CELLS, dy);
             for (Index v = own.first; v < own.first + own.count; v++) {
                 const Index at = min(v * LANES, pitch - LANES);
                 Real* totals = worker.partial + v * each_vector;
-                if (fetches) upcoming.fetch(v), fetch_share<WINDOW>(dy + max<Index>(WINDOW * pitch, 512), v);
+                if (fetches) upcoming.fetch(v);
                 Vector factors[WINDOW];
                 UNROLL for (int r = 0; r < WINDOW; r++)
                     factors[r] = r < count ? load(dy + r * pitch + at) : Vector{};
                 for (const Line* line = lines; line < end; line++)
                     gather<Taps, Stride>(totals + line->first_tap, LANES, factors, count,
-                                         [&](int cell, int) INLINED { return load(line->cells[cell] + at); });
+                                         line->at(at));
             }
         });
     }
@@ -277,12 +289,13 @@ struct SlidingMethod : UsualMethod {
 
     static const char* fit(Plan& plan) {
         plan.cut_tiles({1, 1, 1, WINDOW});
-        return plan.channel_parts * LANES > plan.groups ? "a thread would have no channels" : nullptr;
+        return nullptr;
     }
 
     // A tile's results stay in the core's cache for an activation that follows.
     static void offer(Offers& offers) {
-        const Index tile = power_of_two_within(std::clamp<Index>(cached() / offers.task.groups, 64, 1024));
+        const Index fitting = cached() / offers.task.groups;
+        const Index tile = power_of_two_within(std::clamp<Index>(fitting, 64, 1024));
         for (Division division : offers.divisions) offers.add_tiles(division, {tile}, {tile * 4});
     }
 

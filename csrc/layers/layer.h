@@ -5,7 +5,9 @@
 
 #include "base/plan.h"
 
-enum class Routine { MAP, TRANSPOSE, GROUP_NORM, LAYER_NORM, MEAN, MAXIMUM, AVERAGE, NEAREST, LINEAR };
+enum class Routine {
+    MAP, TRANSPOSE, GROUP_NORM, LAYER_NORM, MEAN, MAXIMUM, AVERAGE, NEAREST, LINEAR
+};
 constexpr const char* ROUTINE_NAMES[] = {"map",     "transpose", "group_norm", "layer_norm", "mean",
                                          "maximum", "average",   "nearest",    "linear"};
 

@@ -52,7 +52,8 @@ inline void layer_norm(const Layer& layer) {
             const Real* x = (const Real*)layer.x + row * channels;
             Real* y = (Real*)layer.y + row * channels;
             count = end - row >= 4 ? 4 : 1;
-            count == 4 ? normalize_rows<4>(local, x, y, last) : normalize_rows<1>(local, x, y, last);
+            if (count == 4) normalize_rows<4>(local, x, y, last);
+            else normalize_rows<1>(local, x, y, last);
             const Runs done{y, count, channels, channels};
             if (follows(layer.activation)) activate(layer.activation, done);
             else if (layer.activation != NONE) done.replace(Rectifier(layer));

@@ -44,13 +44,14 @@ APART void map_block(const MapBlock block, const Rectifier rectified) {
 inline void map_piece(const Layer& layer, const Piece& piece, Range rows) {
     const Index terms = rows.first / layer.positions * layer.term_pitch + piece.first;
     const Index start = rows.first * piece.channels;
-    auto from = [](const void* array, Index at) { return array ? (const Real*)array + at : nullptr; };
+    auto from = [](const void* all, Index at) { return all ? (const Real*)all + at : nullptr; };
+    Real* y = (Real*)layer.y + rows.first * layer.pitch + piece.first;
     MapBlock block{from(piece.data, start), from(layer.z, start), from(layer.gain, terms),
-                   from(layer.shift, terms), (Real*)layer.y + rows.first * layer.pitch + piece.first,
-                   rows.count, piece.channels, layer.pitch};
+                   from(layer.shift, terms), y, rows.count, piece.channels, layer.pitch};
     if (!block.gain && !block.shift && block.pitch == block.channels)  // the rows are one run
         block.pitch = block.channels *= std::exchange(block.rows, 1);
-    with_constant<0, 7>(bool(block.gain) + 2 * bool(block.shift) + 4 * bool(block.z), [&](auto has) {
+    const Index present = bool(block.gain) + 2 * bool(block.shift) + 4 * bool(block.z);
+    with_constant<0, 7>(present, [&](auto has) {
         map_block<bool(has & 1), bool(has & 2), bool(has & 4)>(block, Rectifier(layer));
     });
     if (follows(layer.activation))

@@ -15,12 +15,13 @@ inline void mean(const Layer& layer, Arena& arena) {
         std::fill_n(own, width, 0);
         slices.each_block(slice, RUN, [&](Index offset, Index rows) INLINED {
             each_wide_column(channels, [&](auto vectors, Index at, Index lanes) INLINED {
-                Vector sums[vectors] = {};
+                constexpr int N = vectors;
+                Vector sums[N] = {};
                 const Real* x = (const Real*)layer.x + offset + at;
                 for (Index row = 0; row < rows; row++, x += channels) {
-                    UNROLL for (int v = 0; v < vectors; v++) sums[v] += load(x + v * LANES, lanes);
+                    UNROLL for (int v = 0; v < N; v++) sums[v] += load(x + v * LANES, lanes);
                 }
-                UNROLL for (int v = 0; v < vectors; v++) Wide(sums[v]).add_to(own + at + v * LANES);
+                UNROLL for (int v = 0; v < N; v++) Wide(sums[v]).add_to(own + at + v * LANES);
             });
         });
     });
@@ -29,6 +30,7 @@ inline void mean(const Layer& layer, Arena& arena) {
         double* sums = totals + sample * slices.each * width;
         for (Index slice = 1; slice < slices.each; slice++)
             for (Index c = 0; c < channels; c++) sums[c] += sums[slice * width + c];
-        for (Index c = 0; c < channels; c++) ((Real*)layer.y)[sample * channels + c] = sums[c] * share;
+        Real* y = (Real*)layer.y + sample * channels;
+        for (Index c = 0; c < channels; c++) y[c] = sums[c] * share;
     }
 }

@@ -54,25 +54,30 @@ APART void resample_line(const Layer& layer, const Real* x, Real* y, Index d, In
     const Sampling axis = layer.axes[2];
     const Index line = axis.input * channels, plane = layer.axes[1].input * line;
     const Window deep = window_at<Kind>(layer.axes[0], d), high = window_at<Kind>(layer.axes[1], h);
+    const Real start = Kind == Routine::MAXIMUM ? -Limits::infinity() : 0;
     x += deep.first * plane + high.first * line;
     for (Index w = own.first; w < own.first + own.count; w++, y += pitch) {
         const Window wide = window_at<Kind>(axis, w);
         each_wide_column(channels, [&](auto vectors, Index at, Index lanes) INLINED {
-            Vector sums[vectors];
-            UNROLL for (Vector& sum : sums) sum = splat(Kind == Routine::MAXIMUM ? -Limits::infinity() : 0);
+            constexpr int N = vectors;
+            Vector sums[N];
+            UNROLL for (Vector& sum : sums) sum = splat(start);
             for (Index i = 0; i < deep.count; i++)
                 for (Index j = 0; j < high.count; j++) {
                     const Real* cell = x + i * deep.step * plane + j * high.step * line +
                                        wide.first * channels + at;
+                    const Real outer = deep.weights[i & 1] * high.weights[j & 1];
                     for (Index k = 0; k < wide.count; k++, cell += wide.step * channels) {
-                        const Real weight = deep.weights[i & 1] * high.weights[j & 1] * wide.weights[k & 1];
-                        UNROLL for (int v = 0; v < vectors; v++)
-                            sums[v] = combined<Kind>(sums[v], load(cell + v * LANES, lanes), weight);
+                        UNROLL for (int v = 0; v < N; v++)
+                            sums[v] = combined<Kind>(sums[v], load(cell + v * LANES, lanes),
+                                                     outer * wide.weights[k & 1]);
                     }
                 }
-            const Real divisor = deep.weights[0] * high.weights[0] * wide.weights[0];
-            UNROLL for (int v = 0; v < vectors; v++)
-                store(y + at + v * LANES, Kind == Routine::AVERAGE ? sums[v] / divisor : sums[v], lanes);
+            UNROLL for (int v = 0; v < N; v++) {
+                if constexpr (Kind == Routine::AVERAGE)
+                    sums[v] /= deep.weights[0] * high.weights[0] * wide.weights[0];
+                store(y + at + v * LANES, sums[v], lanes);
+            }
         });
     }
 }
@@ -86,9 +91,9 @@ void resample(const Layer& layer) {
         for (Index row = own.first, end = row + own.count, count; row < end; row += count) {
             const Index line = row / width, w = row % width;
             count = min(end - row, width - w);
-            resample_line<Kind>(layer, (const Real*)layer.x + row / cells * layer.positions * channels,
-                                (Real*)layer.y + row * layer.pitch, line / height % depth,
-                                line % height, {w, count});
+            const Real* x = (const Real*)layer.x + row / cells * layer.positions * channels;
+            Real* y = (Real*)layer.y + row * layer.pitch;
+            resample_line<Kind>(layer, x, y, line / height % depth, line % height, {w, count});
         }
     });
 }

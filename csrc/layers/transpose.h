@@ -7,7 +7,7 @@
 // Copies some positions of one sample. `x` and `y` are at the first of them.
 inline void transpose_rows(const Layer& layer, const Real* x, Real* y, Index rows) {
     const Index channels = layer.channels, whole = channels / LANES * LANES;
-    // A last, partial vector spills into the next rows. So it goes first, and stops short of the end.
+    // A last, partial vector spills into the next rows. So it goes first, and omits the last rows.
     const Index spilling = whole < channels ? max<Index>(0, rows - LANES / channels - 1) : 0;
     auto copy = [&](Index first, Index lanes, Index count) {
         const Strip strip{first * layer.positions, count, lanes, layer.positions};
@@ -15,7 +15,8 @@ inline void transpose_rows(const Layer& layer, const Real* x, Real* y, Index row
     };
     copy(whole, channels - whole, spilling);
     for (Index row = spilling; row < rows; row++)
-        for (Index c = whole; c < channels; c++) y[row * channels + c] = x[c * layer.positions + row];
+        for (Index c = whole; c < channels; c++)
+            y[row * channels + c] = x[c * layer.positions + row];
     for (Index first = 0; first < whole; first += LANES) copy(first, LANES, rows);
 }
 

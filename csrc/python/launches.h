@@ -103,7 +103,8 @@ inline PyObject* run_launches(PyObject*, PyObject* const* given, Py_ssize_t coun
         const Launch* launches[MOST];
         Index taken = 0, pool = 1;
         for (double seconds = 0; taken < MOST && done < size && seconds < PATIENCE;) {
-            const Launch* launch = launches[taken++] = &inside<Launch>(PyList_GetItem(list, done++));
+            const Launch* launch = &inside<Launch>(PyList_GetItem(list, done++));
+            launches[taken++] = launch;
             seconds += launch->seconds, pool = max(pool, launch->threads > 1 ? launch->pool : 1);
         }
         without_gil([&] {

@@ -21,6 +21,7 @@ def rows_of(module, folder):
 
 
 def test_every_form_runs_and_the_model_is_replayed(tmp_path):
+    pytest.importorskip("transformers")
     *forms, model = rows_of("bench.host_forms", tmp_path)
     assert {"gemm", "cufft:whole"} < {row["algorithm"] for row in forms}
     assert (model["plain_launches"], model["replayed_launches"]) == (53, 0)

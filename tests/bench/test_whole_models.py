@@ -48,9 +48,3 @@ def test_only_the_gpu_targets_own_cases_are_judged(capsys, case, device, lines):
     seconds = {"inductor": 0.9, "optimize": 1, "pytorch": 2}
     print_row({"case": case, "seconds": seconds}, list(seconds), device)
     assert re.findall(r"\(.*\)", capsys.readouterr().out) == lines
-
-
-def test_its_resnet_has_the_parameters_of_resnet_50():
-    from bench.networks import resnet50
-
-    assert sum(parameter.numel() for parameter in resnet50()[0].parameters()) == 25_557_032

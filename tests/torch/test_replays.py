@@ -17,8 +17,8 @@ def test_replays_follow_the_input_its_shape_and_the_settings(monkeypatch):
     layers = (torch.nn.Conv1d(a, b, 3) for a, b in [(4, 8), (8, 40), (40, 8), (8, 8), (8, 2)])
     model = torch.nn.Sequential(*layers).requires_grad_(False)
     fast = ctt.optimize(model, torch.ones(1, 4, 20), dynamic_shapes=({2: torch.export.Dim.AUTO},))
-    launches, launch = [], TensorPlan.launch
-    monkeypatch.setattr(TensorPlan, "launch", lambda *given: launches.append(1) or launch(*given))
+    launches, bind = [], TensorPlan.bind
+    monkeypatch.setattr(TensorPlan, "bind", lambda *given: launches.append(1) or bind(*given))
     for length in (20, 300, 15):
         for x in torch.randn(5, 1, 4, length):
             launches.clear()

@@ -17,7 +17,8 @@ def model_and_call(program: ExportedProgram, call: Any) -> tuple[nn.Module, Any]
 
 def free_axes(program: ExportedProgram, call: Any) -> ShapesCollection | None:
     """Return ``dynamic_shapes`` that free, in (args, kwargs), the axes that the program frees."""
-    names, free = program.graph_signature.user_inputs, ShapesCollection()
+    names = program.graph_signature.user_inputs
+    free = ShapesCollection()  # type: ignore[no-untyped-call]
     inputs = {
         node.name: node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")
     }

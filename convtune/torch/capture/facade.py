@@ -55,7 +55,7 @@ class Parameters(NamedTuple):
     @classmethod
     def of(cls, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Parameters":
         """Arguments that ``*args`` takes are named as its items."""
-        names, defaults, count = [], {}, len(args)
+        names, defaults, count = list[str](), {}, len(args)
         for name, parameter in inspect.signature(model.forward).parameters.items():
             if parameter.kind is parameter.VAR_POSITIONAL:
                 names += [f"{name}[{at}]" for at in range(count - len(names))]

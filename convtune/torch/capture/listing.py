@@ -60,9 +60,10 @@ def _described(value: Any, symbols: dict[Any, int]) -> tuple[Any, ...]:
             return "slice", *each(value.start, value.stop, value.step)
         case Tensor() if value.layout == torch.strided and not value.is_nested:
             return "tensor", *each(value.shape, value.stride(), value.dtype, value.device)
-        case torch.SymInt() if (formula := torch_internals.formula(value)).is_Integer:
-            return "value", int(formula)
         case torch.SymInt():
+            formula = torch_internals.formula(value)
+            if formula.is_Integer:
+                return "value", int(formula)
             number = symbols.setdefault(formula, len(symbols))
             return "size", number, torch_internals.size_hint(value)
         case torch.SymFloat() | torch.SymBool():
@@ -94,9 +95,8 @@ def graph_module(listing: Listing) -> GraphModule:
 
     for entry in listing["nodes"]:
         name, target = entry["name"], entry["target"]
-        node = nodes[name] = graph.create_node(
-            entry["op"], target, *built(entry["arguments"]), name
-        )
+        args, kwargs = built(entry["arguments"])
+        node = nodes[name] = graph.create_node(entry["op"], target, args, kwargs, name)
         node.meta["val"] = built(entry["example"])
         node.meta["nn_module_stack"] = {path: (path, "") for path in entry["modules"]}
         if entry["reads_values"]:

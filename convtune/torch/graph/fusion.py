@@ -105,11 +105,11 @@ class _Fusion:
     def _absorb_scaling(self) -> bool:
         if (node := self._chain.next()) is None:
             return False
-        chain = with_result(node)
+        chain = with_result(node) or Chain()
         if chain and (scaling := batch_norm_of(node)):
             if self._is_linear and example(chain[-1]).dim() != 2:  # the channels are not its own
                 return False
-        elif self._is_per_channel(operand := self._other_operand(node)):
+        elif chain and self._is_per_channel(operand := self._other_operand(node)):
             scaling = (operator_name(node), operand)
         else:
             return False

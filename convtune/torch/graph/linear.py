@@ -48,7 +48,7 @@ def _is_size(size: Any) -> bool:
 class LinearStep(Step):
     """Its filter has a third axis of size 1. Its x and z have the channels as their last axis."""
 
-    def _convolve(self, run: Run, x: Tensor, z: Any, *weights: Any) -> Tensor:  # type: ignore[override]
+    def _convolve(self, run: Run, x: Tensor, z: Any, *weights: Any) -> Tensor:
         if x.numel() == 0:
             return x.new_empty(*x.shape[:-1], len(self.weight))
         return super()._convolve(run, x, z)

@@ -1,11 +1,13 @@
 """Questions about a graph's nodes that several parts of the pass ask."""
 
 import re
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from convtune.interop import torch_internals
@@ -90,3 +92,11 @@ def nodes_in(value: Any) -> list[Node]:
     found: list[Node] = []
     map_arg(value, found.append)
     return found
+
+
+def function_of(graph: Graph, attributes: dict[str, Any]) -> Any:
+    """Return a graph's code without the graph, whose cycles would keep the steps' memory alive."""
+    module = GraphModule(attributes, graph)
+    names = {target.partition(".")[0] for target in attributes}
+    holder = SimpleNamespace(**{name: getattr(module, name) for name in names})
+    return partial(type(module).forward, holder)

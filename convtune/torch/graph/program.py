@@ -1,8 +1,6 @@
 """The whole pass, and running the graph that it makes."""
 
 from collections.abc import Sequence
-from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -14,6 +12,7 @@ from convtune.torch import flags
 from convtune.torch.graph import between, buffers, layout, live, queueing
 from convtune.torch.graph.constants import Constants, Filters
 from convtune.torch.graph.fusion import fuse
+from convtune.torch.graph.nodes import function_of
 from convtune.torch.graph.run import Queue, Run
 from convtune.torch.kernel import TensorPlan
 from convtune.torch.operators import PLAIN
@@ -42,7 +41,7 @@ class Program:
         self._sizes = buffers.assign_buffers(graph)
         queueing.arrange(graph, run)
         attributes = {n.target: weights.attribute(n) for n in graph.find_nodes(op="get_attr")}
-        self._forward = _without_cycles(GraphModule(attributes, graph))
+        self._forward = function_of(graph, attributes)
         self._idle: list[Run] = []  # one for each call that has run at the same time as another
 
     def __call__(self, *inputs: Any, plans: list[TensorPlan] | None = None) -> Any:
@@ -66,13 +65,6 @@ class Program:
         run = Run(self._sizes)
         run.begin(conditions(), observed=True)
         return self._forward(run, *inputs)
-
-
-def _without_cycles(module: GraphModule) -> Any:
-    """Return a module's ``forward`` alone, so that deleting it frees the steps' memory at once."""
-    names = {str(node.target).partition(".")[0] for node in module.graph.find_nodes(op="get_attr")}
-    holder = SimpleNamespace(**{name: getattr(module, name) for name in names})
-    return partial(type(module).forward, holder)
 
 
 def _prune(graph: Graph) -> None:

@@ -109,7 +109,6 @@ class Run:
             return copy
         if alignment == 1:
             self.flush()
-            self.queue.owners.append(copy)
         return copy.copy_(tensor)
 
     def begin(self, conditions: tuple[Any, ...], observed: bool) -> None:

@@ -8,8 +8,9 @@ import operator
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, Node
 
+from convtune.torch.graph.nodes import function_of
 from convtune.torch.graph.run import Run
 from convtune.tuning.select.selection import Selection
 
@@ -26,7 +27,7 @@ class _Tape(NamedTuple):
 
 class _Stretch:
     def __init__(self, graph: Graph) -> None:
-        self._forward = GraphModule({}, graph).forward
+        self._forward = function_of(graph, {})
 
     def run(self, run: Run, *inputs: Any) -> Any:
         key, tapes = [id(x) if isinstance(x, Tensor) else x for x in inputs], run.tapes

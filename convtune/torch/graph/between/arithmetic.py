@@ -67,7 +67,7 @@ class _Map(KernelStep):
         y, pieces = self._result(run, x, x.shape, x.stride()), (Piece(x.data_ptr(), 0, rows[2]),)
         fields = {key: value.data_ptr() for key, value in operand.items()} | self._function()
         kernel = Kernel("map", *rows, y.data_ptr(), rows[2], pieces=pieces, **fields)
-        return y, [kernel._replace(term_pitch=term_pitch)]
+        return Work(y, [kernel._replace(term_pitch=term_pitch)])
 
     def _function(self) -> dict[str, Any]:
         return self._activation
@@ -86,7 +86,7 @@ class _Activation(_Map):
 
 def _by_element(x: Tensor, z: Tensor | None = None) -> tuple[tuple[int, int, int], int] | None:
     """Any order in memory will do, if the operands are dense and share it."""
-    order = sorted(range(x.dim()), key=lambda axis: -x.stride(axis))
+    order = sorted(range(x.dim()), key=x.stride().__getitem__, reverse=True)
     if x.dim() == 0 or not x.permute(order).is_contiguous():
         return None
     size = x.numel()

@@ -30,7 +30,7 @@ _LONGEST_ROW = 16384  # of a layer norm, whose sums are in single precision
 
 def read(chain: Chain, weights: Constants) -> KernelStep | None:
     name, given = operator_name(chain[0]), arguments(chain[0])
-    x = given.get("input", given.get("self"))
+    x: Any = given.get("input", given.get("self"))
     if example(x) is None or nodes_in(given.get("eps")):
         return None
     shape = example(x).shape
@@ -62,7 +62,7 @@ class _Norm(KernelStep):
         gain, shift = (None if t is None else _dense_floats(run, t) for t in given)
         arrays = {"x": x.data_ptr(), "gain": address(gain), "shift": address(shift)}
         options = arrays | self._options | self._activation
-        return y, [Kernel(self.label, *rows, y.data_ptr(), rows[2], **options)]
+        return Work(y, [Kernel(self.label, *rows, y.data_ptr(), rows[2], **options)], (gain, shift))
 
 
 class _GroupNorm(_Norm):
@@ -103,12 +103,11 @@ class _Mean(KernelStep):
         if not is_channels_last(x):
             return None
         y = self._result(run, x, (*x.shape[:2], *[1] * (x.dim() - 2) * self._keeps_axes))
-        return y, [Kernel("mean", *rows_of(x), y.data_ptr(), x.shape[1], x.data_ptr())]
+        return Work(y, [Kernel("mean", *rows_of(x), y.data_ptr(), x.shape[1], x.data_ptr())])
 
 
 def _dense_floats(run: Run, tensor: Tensor) -> Tensor:
     if tensor.dtype != torch.float32:
         run.flush()
         tensor = tensor.float()
-        run.queue.owners.append(tensor)
     return run.dense(tensor, (1,))

@@ -64,7 +64,7 @@ class _Pieces(KernelStep):
         """``is_own`` says that nothing else needs the node, and that its values go unchanged."""
         how = sampling.read(node) if is_own else None
         if how or _is_concatenation(node):
-            self._earlier += (node,)
+            self._earlier.append(node)
         if _is_concatenation(node):
             parts = arguments(node)["tensors"]
             for part in parts:
@@ -85,7 +85,7 @@ class _Pieces(KernelStep):
         cells = [axis.output for axis in samplings[0]] or given[0].shape[2:]
         y = self._result(run, given[0], (len(given[0]), sum(x.shape[1] for x in given), *cells))
         dense = [run.dense(x, dense_strides(tuple(x.shape), NHWC)) for x in given]
-        return y, self._kernels(y, dense, samplings)
+        return Work(y, self._kernels(y, dense, samplings), dense)
 
     def _kernels(self, y: Tensor, parts: list[Tensor], samplings: list[Any]) -> list[Kernel]:
         kernels, pieces, first, pitch = [], [], 0, y.shape[1]

@@ -1,7 +1,7 @@
 """The windows of PyTorch's pooling and upsampling, as csrc/layers/resample.h takes them."""
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch.fx import Node
@@ -18,16 +18,20 @@ _ROUTINES = {
 }
 
 
-class Resampling:
+class Resampling(NamedTuple):
     """One node's pooling or upsampling."""
 
-    def __init__(self, routine: str, node: Node) -> None:
-        self.routine, self.given, self._name = routine, arguments(node), operator_name(node)
-        self.x: Node = self.given.get("self", self.given.get("input"))
+    routine: str
+    name: str  # of its operator
+    given: dict[str, Any]
+
+    @property
+    def x(self) -> Any:
+        return self.given.get("self", self.given.get("input"))
 
     def axes(self, cells: Shape, given: dict[str, Any]) -> list[Sampling] | None:
         """``given`` has the values of the arguments. Return None where PyTorch would refuse."""
-        axis = self._upsampled if "upsample" in self._name else _pooled
+        axis = self._upsampled if "upsample" in self.name else _pooled
         found = [axis(size, _along(given, at)) for at, size in enumerate(cells)]
         return found if all(each.output > 0 for each in found) else None
 
@@ -37,14 +41,14 @@ class Resampling:
         if given.get("align_corners"):
             return Sampling(size, output, scale=_ratio(size - 1, output - 1) * (output > 1))
         scale = 1 / factor if factor else _ratio(size, output)
-        is_centred = self.routine == "linear" or "exact" in self._name
+        is_centred = self.routine == "linear" or "exact" in self.name
         return Sampling(size, output, scale=scale, offset=0.5 * is_centred)
 
 
 def read(node: Node) -> Resampling | None:
     for routine, names in _ROUTINES.items():
         if match := names.fullmatch(operator_name(node)):
-            found = Resampling(routine, node)
+            found = Resampling(routine, operator_name(node), arguments(node))
             has_batch = example(found.x).dim() == int(match["rank"]) + 2
             factors = _factors(found.given)
             # PyTorch's kernels disagree on the nearest cell where a factor is not whole.

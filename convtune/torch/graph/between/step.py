@@ -1,11 +1,12 @@
 """What the steps between convolutions share."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from convtune.backends.cpu.compiled.launches import Kernel
@@ -18,10 +19,15 @@ from convtune.torch.graph.run import Run, has_strides
 
 # Replaces the nodes in a nest by their values in the current call.
 Values = Callable[[Any], Any]
-Work = tuple[Tensor, list[Kernel]]  # a step's result, and the kernels that compute it
 
 
-class KernelStep:
+class Work(NamedTuple):
+    result: Tensor
+    kernels: list[Kernel]
+    copies: Any = None  # of operands. The kernels have only their addresses
+
+
+class KernelStep(ABC):
     """Stands for some nodes and an activation. Any thread may use a step."""
 
     label: str  # its row in PyTorch's profiler
@@ -30,36 +36,40 @@ class KernelStep:
     name = "model"
     buffer: int | None = None
 
-    def __init__(self, *earlier: Node) -> None:
-        """``earlier`` are nodes before the chain whose work the step does too."""
-        self._earlier = earlier
+    def __init__(self) -> None:
+        self._earlier: list[Node] = []  # nodes before the chain whose work the step does too
         self._activation: dict[str, Any] = {"activation": None, "slope": 0.0}
 
+    @abstractmethod
     def _work(self, run: Run, values: Values) -> Work | None:
         """Return None to leave a call to PyTorch."""
-        raise NotImplementedError
 
     def replace(self, chain: Chain, weights: Constants, run: Node) -> None:
-        nodes = sorted({*self._earlier, *chain})
-        # Erasing a node clears its arguments.
+        nodes, graph = sorted({*self._earlier, *chain}), run.graph
+        sources = list(dict.fromkeys(s for n in nodes for s in n.all_input_nodes if s not in nodes))
+        inputs = self._inputs = [node for node in sources if not weights.is_constant(node)]
+        self._constants = [(node, weights.value(node)) for node in sources if node not in inputs]
         self._calls = [(node, node.target, node.args, node.kwargs) for node in nodes]
-        inputs = list(dict.fromkeys(s for n in nodes for s in n.all_input_nodes if s not in nodes))
-        self._constants = {
-            node: weights.value(node) for node in inputs if weights.is_constant(node)
-        }
-        self._inputs = [node for node in inputs if node not in self._constants]
+        earlier = [node for node in nodes if node not in chain]
         chain.absorb_identities()
         if self.absorbs_activation:
             self._activation = dict(zip(self._activation, chain.absorb_activation(), strict=True))
-        graph = chain[0].graph
         with graph.inserting_after(chain[0]):
-            fused = graph.call_function(self.compute, (run, *self._inputs))
-        if self.overwrites in self._inputs:
-            fused.meta["overwrites"] = 1 + self._inputs.index(self.overwrites)
+            fused = graph.call_function(self.compute, (run, *inputs))
+        if self.overwrites in inputs:
+            fused.meta["overwrites"] = 1 + inputs.index(self.overwrites)
+        self._leave_graph([*sources, *nodes])
         chain.replace_by(fused, self)
-        for node in sorted(self._earlier, reverse=True):
+        for node in reversed(earlier):
             if not node.users:
                 graph.erase_node(node)
+
+    def _leave_graph(self, nodes: list[Node]) -> None:
+        """Hold stand-ins for the nodes. Through the real ones, every step would be in a cycle of
+        references, and its memory would outlast the program."""
+        own = Graph()
+        stand_ins = {node: own.placeholder(node.name) for node in nodes}
+        vars(self).update(map_arg(vars(self), stand_ins.__getitem__))
 
     def compute(self, run: Run, *inputs: Any) -> Tensor:
         if not run.is_profiled:
@@ -68,22 +78,22 @@ class KernelStep:
             return self._compute(run, inputs)
 
     def _compute(self, run: Run, inputs: tuple[Any, ...]) -> Tensor:
-        known = self._constants | dict(zip(self._inputs, inputs, strict=True))
+        known = dict([*self._constants, *zip(self._inputs, inputs, strict=True)])
         tensors = (value for value in known.values() if isinstance(value, Tensor))
         is_plain = not run.observed and all(t.numel() and not t.is_neg() for t in tensors)
         work = self._work(run, lambda nest: map_arg(nest, known.get)) if is_plain else None
         if work is None:
             run.flush()
             return unfused.activate(self._in_pytorch(known), **self._activation)
-        y, kernels = work
-        for kernel in kernels:
-            run.enqueue(kernel.bound(str(y.dtype).removeprefix("torch."), run.threads), inputs, y)
-        return y
+        dtype = str(work.result.dtype).removeprefix("torch.")
+        for kernel in work.kernels:
+            run.enqueue(kernel.bound(dtype, run.threads), inputs, work)
+        return work.result
 
     def _in_pytorch(self, known: dict[Node, Any]) -> Any:
         for node, target, *given in self._calls:
             args, kwargs = map_arg(given, known.get)
-            known[node] = target(*args, **kwargs)  # type: ignore[operator,misc,arg-type]
+            known[node] = target(*args, **kwargs)  # type: ignore[operator,arg-type]
         return known[node]
 
     def _result(self, run: Run, like: Tensor, shape: Sequence[int], strides: Shape = ()) -> Tensor:

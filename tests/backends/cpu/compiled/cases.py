@@ -74,6 +74,10 @@ def _strided_depthwise(pick):
     return _sliding(pick, pick(1, 2), 1, 1, pick(9, 37), (2, 4, 4, 8, 9, 15), (2, 2, 3, 4, 8))
 
 
+def _mobile(pick):
+    return _sliding(pick, pick(1, 2, 2, 3), 1, 1, pick(16, 21, 37, 64), (3, 5, 7), (1, 1, 1, 2))
+
+
 def _covering(pick):
     kernel, groups, channels = pick((1, 1), (7, 7), (3, 4), (45,)), pick(1, 1, 3), pick(1, 5, 48)
     x, w = (
@@ -98,6 +102,7 @@ KINDS = {
     "few channels": (_few_channels, "rows"),
     "groups": (_small_groups, "depthwise"),
     "strided depthwise": (_strided_depthwise, "depthwise"),
+    "mobile": (_mobile, "sliding"),
     "covering": (_covering, "matrix"),
     "mostly padding": (_mostly_padding, "direct"),
 }
@@ -109,7 +114,7 @@ def thin_case(kind, seed, pass_, dtype="float32"):
     def pick(*values):
         return values[rng.integers(len(values))]
 
-    order = "NHWC" if KINDS[kind][1] == "depthwise" else pick("NCHW", "NHWC")
+    order = "NHWC" if KINDS[kind][1] in ("depthwise", "sliding") else pick("NCHW", "NHWC")
     case = Case(pass_, *KINDS[kind][0](pick), dtype, order, pick(1.0, 0.5), pick(0.0, 2.0))
     if pass_ == "forward":
         return case._replace(bias=pick(False, True), activation=pick(None, "relu", "tanh"))

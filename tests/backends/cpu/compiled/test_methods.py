@@ -30,7 +30,7 @@ def test_random_geometry(each_build, pass_, dtype):
     lacking = set() if dtype == "bfloat16" and library.has_dot() else {"dot"}
     if dtype.endswith("16"):
         lacking |= {"pointwise"} if pass_ == "backward_data" else {"pointwise", "unfolded"}
-    assert reached == set(TILED) - lacking
+    assert reached - {"sliding"} == set(TILED) - lacking - {"sliding"}  # test_thin.py has that one
 
 
 @pytest.mark.skipif(not library.has_dot(), reason="the other tests use that build")

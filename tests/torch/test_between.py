@@ -1,0 +1,166 @@
+"""What lies between convolutions runs in convtune's kernels, and gives PyTorch's results."""
+
+import random
+
+import pytest
+
+import convtune as ct
+from convtune.backends.cpu.compiled import launches
+
+torch = pytest.importorskip("torch")
+
+from torch import nn  # noqa: E402
+from torch.nn import functional as F  # noqa: E402
+
+import convtune.torch as ctt  # noqa: E402
+from tests.torch.networks import Net, compiled, expected_of  # noqa: E402
+
+AUTO = torch.export.Dim.AUTO
+CHANNELS = 43  # some wide columns, a whole vector and a partial one
+# PyTorch's operators that only describe memory, or that restore the order of an output.
+PLUMBING = ("empty", "view", "as_strided", "permute", "transpose", "reshape", "flatten", "lift")
+PLUMBING += ("copy", "contiguous", "clone", "unsqueeze", "expand", "alias", "to", "detach")
+
+
+@pytest.fixture(autouse=True)
+def no_searches():
+    ct.configure(on_miss="heuristic")
+
+
+def pooled(m, y):
+    return [
+        F.max_pool2d(y, 3, 2, 1),
+        F.max_pool2d(y, (2, 3), (3, 1), (1, 0), (2, 1)),
+        F.avg_pool2d(y, 2),
+        F.avg_pool2d(y, 3, 2, 1),
+        F.avg_pool2d(y, 3, 2, 1, count_include_pad=False),
+        F.adaptive_avg_pool2d(y, 1),
+        y.mean((2, 3)),
+    ]
+
+
+def upsampled(m, y):
+    return [
+        F.interpolate(y, scale_factor=2),
+        F.interpolate(y, scale_factor=(3, 1), mode="nearest-exact"),
+        F.interpolate(y, (11, 30)),
+        F.interpolate(y, scale_factor=2, mode="bilinear"),
+        F.interpolate(y, (9, 23), mode="bilinear", align_corners=True),
+    ]
+
+
+def concatenated(m, y):
+    small = F.avg_pool2d(y, 1)
+    dense = F.relu(m.batch(torch.cat([y, m.other(y)], 1)))
+    return [dense, torch.cat([F.max_pool2d(y, 3, 1, 1), y, small, *[y] * 33], 1)]
+
+
+def gated(m, y):
+    gate = m.other(F.adaptive_avg_pool2d(y, 1))
+    return [y * F.hardsigmoid(gate), F.gelu(y + gate), F.silu(y + y.tanh()), m.prelu(y)]
+
+
+def linear(m, y):
+    rows = m.norm(y.permute(0, 2, 3, 1))
+    return [rows + m.down(F.gelu(m.up(rows))), m.up(y.flatten(2).transpose(1, 2)).relu()]
+
+
+def model_of(function):
+    torch.manual_seed(0)
+    parts = dict(
+        first=nn.Conv2d(3, CHANNELS, 1),
+        other=nn.Conv2d(CHANNELS, CHANNELS, 1),
+        batch=nn.BatchNorm2d(2 * CHANNELS),
+        norm=nn.LayerNorm(CHANNELS),
+        up=nn.Linear(CHANNELS, 70),
+        down=nn.Linear(70, CHANNELS),
+        prelu=nn.PReLU(),
+    )
+    for values in parts["norm"].parameters():
+        values.data.uniform_(-2, 2)
+    return Net(lambda m, x: function(m, m.first(x)), **parts).requires_grad_(False)
+
+
+def assert_like_eager(fast, model, x):
+    for found, eager, exact in zip(fast(x), model(x), expected_of(model, x), strict=True):
+        assert found.shape == eager.shape and torch.equal(found.isnan(), eager.isnan())
+        errors = [(y - exact).nan_to_num().abs().max() for y in (found, eager)]
+        assert errors[0] <= 2 * errors[1] + 1e-6 * exact.nan_to_num().abs().max()
+
+
+def computed_by_pytorch(fast, x):
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=activities, acc_events=True) as profile:
+        fast(x)
+    names = {event.name[6:] for event in profile.events() if event.name.startswith("aten::")}
+    return {name for name in names if not any(word in name for word in PLUMBING)}
+
+
+@pytest.mark.parametrize("function", [pooled, upsampled, concatenated, gated, linear])
+def test_any_size_and_a_nan(function):
+    model = model_of(function)
+    free = {"inputs": ({0: AUTO, 2: AUTO, 3: AUTO},)}
+    fast = ctt.optimize(model, torch.randn(2, 3, 8, 9), dynamic_shapes=free)
+    for batch, *cells in ((2, 8, 9), (1, 31, 17), (3, 6, 40), (2, 8, 9)):
+        for x in torch.randn(3, batch, 3, *cells):  # the later calls repeat the first's launches
+            assert_like_eager(fast, model, x)
+        x[-1, 0, 3, 4] = torch.nan
+        assert_like_eager(fast, model, x)
+    if launches.has_layers("float32"):
+        assert computed_by_pytorch(fast, x) == set()
+
+
+@pytest.mark.parametrize("function", [pooled, upsampled, concatenated, gated, linear])
+def test_under_torch_compile(function):
+    model, x = model_of(function), torch.randn(2, 3, 10, 7)
+    torch.compiler.reset()
+    assert_like_eager(compiled(model), model, x)
+
+
+def random_window(pick, rank):
+    kernel = [pick.randint(1, 4) for _ in range(rank)]
+    stride, padding = (
+        [pick.randint(1, 3) for _ in kernel],
+        [pick.randint(0, k // 2) for k in kernel],
+    )
+    sizes, ceil = [pick.randint(1, 13) for _ in kernel], pick.random() < 0.5
+    mode, other = ["linear", "bilinear", "trilinear"][rank - 1], pick.random() < 0.5
+    name, options = pick.choice(
+        [
+            (f"max_pool{rank}d", (kernel, stride, padding, 1 + other, ceil)),
+            (f"avg_pool{rank}d", (kernel, stride, padding, ceil, other)),
+            (f"adaptive_avg_pool{rank}d", (sizes,)),
+            (f"adaptive_max_pool{rank}d", (sizes,)),
+            ("interpolate", (sizes, None, "nearest-exact" if other else "nearest")),
+            ("interpolate", (sizes, None, mode, other)),
+            ("interpolate", (None, pick.choice([0.5, 1.0, 1.1, 1.7, 3.0]), mode, other)),
+        ]
+    )
+    return lambda y: getattr(F, name)(y, *options)
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_random_windows(rank):
+    pick = random.Random(rank)
+    windows = [random_window(pick, rank) for _ in range(40)]
+    first = getattr(nn, f"Conv{rank}d")(2, 11, 1)
+    model = Net(lambda m, x: [window(m.first(x)) for window in windows], first=first)
+    x = torch.randn(2, 2, *(7, 10, 9)[-rank:])
+    fast = ctt.optimize(model.requires_grad_(False), x)
+    torch.testing.assert_close(fast(x), model(x), rtol=1e-5, atol=1e-5)
+
+
+def test_a_layer_norm_of_nearly_equal_values():
+    model = model_of(lambda m, y: [m.norm((y * 1e-3 + 100).permute(0, 2, 3, 1))])
+    x = torch.randn(2, 3, 9, 9)
+    assert_like_eager(ctt.optimize(model, x), model, x)
+
+
+def test_copies_of_operands_last_until_their_kernel_has_run():
+    def forward(m, x):
+        return [m.last(torch.cat([m.first(x), x, x.transpose(2, 3), x.flip(2)], 1))]
+
+    model = Net(forward, first=nn.Conv2d(8, 8, 1), last=nn.Conv2d(32, 8, 1)).requires_grad_(False)
+    fast = ctt.optimize(model, torch.randn(1, 8, 90, 90))
+    for x in torch.randn(3, 1, 8, 90, 90):
+        assert_like_eager(fast, model, x)
