@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from convtune.backends.device import Array
-from convtune.core.dtypes import dtype_name
+from convtune.core.dtypes import ALL_DTYPES, checked_dtype
 from convtune.core.geometry import NAMED_PADDINGS, check_ranks, forward_problem
 from convtune.core.problem import NCHW, Shape
 from convtune.core.strides import check_layout, from_logical, read_order, to_logical
@@ -76,7 +76,7 @@ class _ArrayDescriptor:
             raise ArgumentError(f"shape is {checked}; expected {least} to 5 axes")
         layout = check_layout(layout)
         order = layout if order is None else check_layout(order, "order")
-        dtype = dtype_name(dtype, or_complex=True)
+        dtype = checked_dtype(dtype, "dtype", ALL_DTYPES)
         vars(self).update(shape=checked, dtype=dtype, layout=layout, order=order)
 
     @classmethod

@@ -20,7 +20,8 @@ from convtune.tuning.verify import selftest
 GEOMETRY = "padding=0, stride=1, dilation=1, groups=1, mode='cross_correlation'"
 SHARED = f"{GEOMETRY}, layout='NCHW', out=None"
 FUSED = "bias=None, activation=None, negative_slope=0.01"
-FORWARD = f"{FUSED}, z=None, alpha=1.0, beta=None, {SHARED}"
+EIGHT_BITS = f"{GEOMETRY}, layout='NCHW', dtype=None, x_zero_point=0, y_zero_point=0"
+FORWARD = f"{FUSED}, z=None, alpha=1.0, beta=None, {EIGHT_BITS}, out=None"
 BACKWARD = f"alpha=1.0, beta=0.0, {SHARED}"
 PLAN = "conv=None, *, algorithm=None, device=None"
 SOLVER = "*, overwrite_a=False, out=None, check=True"
@@ -38,7 +39,7 @@ NAMES = {
         "plan_backward_data": f"(dy, w, x_shape, {PLAN}, {BACKWARD})",
         "plan_backward_filter": f"(x, dy, w_shape, {PLAN}, {BACKWARD})",
         "FrozenConv": "(w, conv=None, *, bias=None, alpha=1.0, activation=None, "
-        f"negative_slope=0.01, transposed=False, output_padding=0, {GEOMETRY}, layout='NCHW')",
+        f"negative_slope=0.01, transposed=False, output_padding=0, {EIGHT_BITS}, beta=1.0)",
         "ConvolutionDescriptor": f"({GEOMETRY}, allow_tf32=None)",
         "TensorDescriptor": "(shape, dtype, layout='NCHW', order=None)",
         "FilterDescriptor": "(shape, dtype, layout='NCHW', order=None)",

@@ -20,7 +20,7 @@ class Operands(NamedTuple):
     """One call's arrays. Each array is dense, and has its axes in memory order.
 
     ``result`` overlaps no other array, except that ``z`` may be the same object as ``result``.
-    If the epilogue has scales, ``alpha`` is an array of them, in the dtype of the sums.
+    If the epilogue has scales, ``alpha`` is an array of them, in the epilogue's dtype.
     """
 
     first: Array

@@ -2,12 +2,16 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable
+from contextlib import suppress
 from numbers import Real
 from typing import Any, cast
 
 from convtune.backends.device import Array
+from convtune.core.dtypes import ALL_DTYPES, checked_dtype
 from convtune.core.problem import ACTIVATIONS, DEFAULT_SLOPE
+from convtune.core.quantization import Quantization
 from convtune.descriptors import ConvolutionDescriptor
 from convtune.errors import ArgumentError, ArgumentTypeError, suggestion
 from convtune.interop.arrays import Description, describe
@@ -121,6 +125,27 @@ def _activation_name(activation: Any) -> str | None:
         names = ("identity", *ACTIVATIONS)
         raise ArgumentError(f"activation is {activation!r}; {suggestion(activation, names)}")
     return activation
+
+
+def quantization(dtype: Any, x_zero_point: Any, y_zero_point: Any) -> Quantization | None:
+    """Check the types of these options. Return None if none is given."""
+    if dtype is None and x_zero_point is y_zero_point is ZERO:
+        return None
+    if type(dtype).__module__ == "torch":
+        dtype = str(dtype).removeprefix("torch.")
+    return Quantization(
+        None if dtype is None else checked_dtype(dtype, "dtype", ALL_DTYPES),
+        _zero_point(x_zero_point, "x_zero_point"),
+        _zero_point(y_zero_point, "y_zero_point"),
+    )
+
+
+def _zero_point(value: Any, name: str) -> int:
+    """Quantizers keep a zero point as an integer of any library, or as an array without axes."""
+    if not isinstance(value, bool):
+        with suppress(TypeError):
+            return operator.index(value)
+    raise ArgumentTypeError(f"{name} is {value!r}; expected one integer, for the whole array")
 
 
 def describe_all(names: tuple[str, str], given: Given) -> Descriptions | None:

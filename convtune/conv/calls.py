@@ -11,7 +11,15 @@ import numpy as np
 from convtune.backends.base import Backend
 from convtune.conv.arguments import Descriptions
 from convtune.conv.complex import real_problem
-from convtune.core.dtypes import PARTS, compute_dtype, dtype_name
+from convtune.core.dtypes import (
+    DTYPES,
+    EIGHT_BITS,
+    PARTS,
+    checked_dtype,
+    dtype_name,
+    epilogue_dtype,
+    numpy_dtype,
+)
 from convtune.core.geometry import check_ranks, forward_problem, warn_if_not_spatial
 from convtune.core.problem import (
     BACKWARD_DATA,
@@ -24,6 +32,7 @@ from convtune.core.problem import (
     Problem,
     Shape,
 )
+from convtune.core.quantization import Quantization, quantized
 from convtune.core.strides import (
     from_logical,
     is_dense,
@@ -33,10 +42,12 @@ from convtune.core.strides import (
     to_logical,
 )
 from convtune.descriptors import ConvolutionDescriptor
-from convtune.errors import ArgumentError
+from convtune.errors import ArgumentError, ArgumentTypeError
 from convtune.interop.arrays import Spec, check_alike
 
 NAMES = {FORWARD: ("x", "w"), BACKWARD_DATA: ("dy", "w"), BACKWARD_FILTER: ("x", "dy")}
+_OPERAND_DTYPES = (*DTYPES, *EIGHT_BITS)
+_BIAS = 3  # its position, after those of the operands and the result
 
 
 class Request(NamedTuple):
@@ -51,6 +62,7 @@ class Request(NamedTuple):
     activation: str | None = None
     slope: float = DEFAULT_SLOPE
     names: tuple[str, str] = NAMES[FORWARD]
+    quantization: Quantization | None = None
     frozen: bool = False  # the second operand is given as a ``FrozenFilter``
 
 
@@ -61,13 +73,20 @@ class Call(NamedTuple):
     problem: Problem
     layout: str
     batched: bool
-    dtype: np.dtype[Any]
+    dtype: np.dtype[Any]  # of the first operand
     names: tuple[str, str]
 
     @property
     def tuned(self) -> Problem:
         """The problem that the device runs: for a complex call, the equivalent real problem."""
         return real_problem(self.problem) if self.dtype.kind == "c" else self.problem
+
+    def dtype_at(self, position: int) -> np.dtype[Any]:
+        """Return the dtype of the first operand (0), the second (1), the result (2) or the bias."""
+        problem = self.problem
+        if not problem.result:
+            return self.dtype
+        return numpy_dtype((*problem.dtypes, problem.bias_dtype)[position])
 
     def has_batch(self, position: int) -> bool:
         """Tell whether the first operand (0), the second (1) or the result (2) has all its axes."""
@@ -117,7 +136,12 @@ def find_problem(request: Request, first: Spec, second: Spec, bias: bool) -> tup
     x, w, dy = shapes["x"], shapes["w"], shapes["y"]
     assert x is not None and w is not None
     batched = check_ranks(x, w, names["x"], names["w"])
-    dtype = dtype_name(first.dtype, f"the dtype of {request.names[0]}", or_complex=True)
+    dtype = checked_dtype(first.dtype, f"the dtype of {request.names[0]}", _OPERAND_DTYPES)
+    result = request.quantization and request.quantization.dtype
+    if dtype not in EIGHT_BITS and result not in (None, dtype):
+        raise ArgumentTypeError(
+            f"dtype is {result}, but x is {dtype}; only 8-bit operands give another dtype"
+        )
     if dtype in PARTS and request.activation is not None:
         raise ArgumentError(f"activation is {request.activation!r}; expected None for {dtype}")
     problem = forward_problem(
@@ -147,6 +171,7 @@ def resolve(request: Request, arrays: Descriptions, allow_tf32: bool | None = No
     problem, batched = find_problem(request, first, second, bias is not None)
     if scales:
         problem = problem._replace(epilogue=problem.epilogue._replace(scales=True))
+    problem = quantized(problem, request.quantization or Quantization())
     call = Call(first.backend, problem, request.layout, batched, first.dtype, request.names)
     _check_arrays(call, first, second, bias, z, out)
     warn_if_not_spatial(problem.w, request.conv)
@@ -182,8 +207,7 @@ def _binding(
         call,
         view(call, first, 0),
         View(None, True) if call.problem.frozen else view(call, second, 1),
-        bias
-        and View(None, bias.aligned and is_dense(bias.shape, bias.strides, call.dtype.itemsize)),
+        bias and View(None, _in_place(bias)),
         z and view(call, z, 2),
         out and view(call, out, 2),
         scales and _scales_view(call, scales),
@@ -198,16 +222,31 @@ def view(call: Call, spec: Spec, position: int) -> View:
 
 
 def _scales_view(call: Call, spec: Spec) -> View:
-    """Check an alpha for each filter. It is used in place if it has the dtype of the sums."""
+    """Check an alpha for each filter. It is used in place if it has the epilogue's dtype."""
     dtype = dtype_name(spec.dtype, "the dtype of alpha")
-    check_array(call._replace(dtype=spec.dtype), "alpha", spec, bias_shapes(call))
-    in_place = spec.aligned and is_dense(spec.shape, spec.strides, spec.dtype.itemsize)
-    return View(None, in_place and dtype == compute_dtype(call.problem.dtype))
+    _check_place_and_shape(call, "alpha", spec, bias_shapes(call))
+    return View(None, _in_place(spec) and dtype == epilogue_dtype(call.problem.dtype))
 
 
-def check_array(call: Call, name: str, spec: Spec, shapes: list[Shape]) -> None:
-    """Refuse an array whose device or dtype is not the call's, or whose shape is not listed."""
-    check_alike(name, spec.backend.name, spec.dtype, call.backend.name, call.dtype)
+def _in_place(spec: Spec) -> bool:
+    return spec.aligned and is_dense(spec.shape, spec.strides, spec.dtype.itemsize)
+
+
+def check_array(call: Call, name: str, spec: Spec, position: int) -> None:
+    """Refuse an array whose device, dtype or shape is not what the call has at that position."""
+    dtype = call.dtype_at(position)
+    if not call.problem.result:
+        check_alike(name, spec.backend.name, spec.dtype, call.backend.name, dtype)
+    elif spec.dtype != dtype:
+        reasons = {2: "which is the result's", _BIAS: "in the units of alpha times the sums"}
+        reason = reasons.get(position, f"for an x of {call.dtype}")
+        raise ArgumentTypeError(f"{name} has the dtype {spec.dtype}; expected {dtype}, {reason}")
+    shapes = bias_shapes(call) if position == _BIAS else [call.shape(position)]
+    _check_place_and_shape(call, name, spec, shapes)
+
+
+def _check_place_and_shape(call: Call, name: str, spec: Spec, shapes: list[Shape]) -> None:
+    check_alike(name, spec.backend.name, None, call.backend.name, None)
     if spec.shape not in shapes:
         expected = " or ".join(map(str, dict.fromkeys(shapes)))
         raise ArgumentError(f"{name} has shape {spec.shape}; expected {expected}")
@@ -222,21 +261,19 @@ def bias_shapes(call: Call) -> list[Shape]:
 
 
 def _check_arrays(call: Call, *specs: Spec | None) -> None:
-    result = [call.shape(2)]
-    for_bias = bias_shapes(call) if specs[2] else []
-    allowed = [call.shape(0)], [call.shape(1)], for_bias, result, result
-    for name, spec, shapes in zip((*call.names, "bias", "z", "out"), specs, allowed, strict=True):
+    names = (*call.names, "bias", "z", "out")
+    for name, spec, position in zip(names, specs, (0, 1, _BIAS, 2, 2), strict=True):
         if spec is not None:
-            check_array(call, name, spec, shapes)
+            check_array(call, name, spec, position)
     out = specs[-1]
-    if out is not None and overlaps_itself(out.shape, out.strides, call.dtype.itemsize):
+    if out is not None and overlaps_itself(out.shape, out.strides, out.dtype.itemsize):
         raise ArgumentError(f"out has strides {out.strides}, so that its elements share memory")
 
 
 def _dense(call: Call, spec: Spec, position: int) -> bool:
     axes = call.axes(position)
     shape, strides = (tuple(values[axis] for axis in axes) for values in (spec.shape, spec.strides))
-    return is_dense(shape, strides, call.dtype.itemsize)
+    return is_dense(shape, strides, spec.dtype.itemsize)
 
 
 def _unless_identity(axes: Shape) -> Shape | None:

@@ -10,7 +10,7 @@ from convtune.conv.arguments import Given
 from convtune.conv.calls import Binding, Call, View
 from convtune.conv.complex import run_as_real
 from convtune.conv.frozen_filter import FrozenFilter
-from convtune.core.dtypes import compute_dtype
+from convtune.core.dtypes import epilogue_dtype
 from convtune.errors import OutOfMemoryError, UnsupportedError
 from convtune.tuning.select.selection import Selection
 
@@ -30,7 +30,7 @@ def execute(binding: Binding, selection: Selection, given: Given) -> Array:
             alpha = scales_operand(binding, alpha)
         if out is None:
             z = operand(backend, z, binding.z) if beta and binding.z else None
-            result = backend.empty(binding.result_shape, call.dtype)
+            result = backend.empty(binding.result_shape, call.dtype_at(2))
         else:
             read = (
                 (first,) if call.problem.frozen else (first, second, bias, binding.scales and alpha)
@@ -65,12 +65,12 @@ def operand(backend: Backend, array: Array, view: View) -> Array:
 
 
 def scales_operand(binding: Binding, alpha: Array) -> Array:
-    """Return an alpha for each filter dense and in the dtype of the sums."""
+    """Return an alpha for each filter dense and in the epilogue's dtype."""
     assert binding.scales is not None
     if binding.scales.usable:
         return alpha
     return binding.call.backend.converted(
-        alpha, np.dtype(compute_dtype(binding.call.problem.dtype))
+        alpha, np.dtype(epilogue_dtype(binding.call.problem.dtype))
     )
 
 
@@ -90,7 +90,7 @@ def _z_and_result(
         z = operand(backend, z, binding.z)
     if view.usable and _apart(backend, out, (*read, z)):
         return z, operand(backend, out, view)
-    return z, backend.temporary(binding.result_shape, binding.call.dtype)
+    return z, backend.temporary(binding.result_shape, binding.call.dtype_at(2))
 
 
 def _apart(backend: Backend, out: Array, others: tuple[Array | None, ...]) -> bool:

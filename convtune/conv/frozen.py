@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from convtune import backends, config
 from convtune.backends.device import Array
 from convtune.conv.arguments import (
@@ -13,13 +15,15 @@ from convtune.conv.arguments import (
     checked_activation,
     convolution,
     is_scaling_number,
+    quantization,
+    scalar,
     scalar_or_scales,
 )
 from convtune.conv.calls import Request, resolve
 from convtune.conv.frozen_filter import FrozenFilter
 from convtune.conv.functions import as_backward_data, backward_data_shapes
 from convtune.conv.plan import ArrayPlan, array_plan
-from convtune.core.dtypes import dtype_name
+from convtune.core.dtypes import FLOATS, FP8, checked_dtype
 from convtune.core.geometry import check_ranks
 from convtune.core.problem import BACKWARD_DATA, DEFAULT_SLOPE, FORWARD
 from convtune.core.strides import check_layout, from_logical, logical_axes, to_logical
@@ -28,6 +32,8 @@ from convtune.errors import ArgumentError, ArgumentTypeError
 from convtune.interop.arrays import Description, check_alike, describe, spec_of
 from convtune.interop.foreign import call_on_views, detached, is_foreign
 from convtune.tuning.tuner import tuner
+
+_INT8, _UINT8 = np.dtype(np.int8), np.dtype(np.uint8)
 
 
 class FrozenConv:
@@ -55,6 +61,10 @@ class FrozenConv:
         As in ``conv_transpose``. Only a transposed layer has it.
     conv, activation, negative_slope, padding, stride, dilation, groups, mode, layout
         As in ``conv_forward``.
+    dtype, x_zero_point, y_zero_point
+        As in ``conv_forward``, for an 8-bit filter. An int8 filter takes an x of int8 or uint8.
+    beta : float
+        The scale of ``z``. Only an 8-bit layer may have one other than 1.
 
     Examples
     --------
@@ -82,6 +92,10 @@ class FrozenConv:
         groups: int = ONE,
         mode: str = MODE,
         layout: str = LAYOUT,
+        dtype: Any = None,
+        x_zero_point: int = ZERO,
+        y_zero_point: int = ZERO,
+        beta: float = 1.0,
     ) -> None:
         if not isinstance(transposed, bool):
             raise ArgumentTypeError(f"transposed is {transposed!r}; expected True or False")
@@ -100,8 +114,10 @@ class FrozenConv:
             alpha=is_scaling_number(alpha),
             activation=name,
             slope=slope,
+            quantization=quantization(dtype, x_zero_point, y_zero_point),
             frozen=True,
         )
+        self._beta = scalar(beta, "beta")
         call_on_views(self._freeze, w=detached(w), bias=detached(bias), alpha=detached(alpha))
 
     def _freeze(self, w: Array, bias: Array | None, alpha: float | Array) -> None:
@@ -119,7 +135,11 @@ class FrozenConv:
                 f"w has the dtype {spec.dtype}; FrozenConv expects a real one. conv_forward and "
                 "conv_transpose take complex arrays"
             )
-        dtype_name(spec.dtype, "the dtype of w")
+        checked_dtype(spec.dtype, "the dtype of w", (*FLOATS, "int8", FP8))
+        if self._beta != 1 and spec.dtype.itemsize > 1:
+            raise ArgumentError(
+                f"beta is {self._beta}, but a layer of {spec.dtype} adds z unscaled"
+            )
         check_ranks(spec.shape, spec.shape, "x", "w")
         filters, channels, *kernel = to_logical(spec.shape, layout)
         inputs = channels * conv.groups if request.pass_ == FORWARD else filters
@@ -128,6 +148,8 @@ class FrozenConv:
             shape, x = backward_data_shapes(x, spec.shape, conv, self._output_padding, layout)
             request = request._replace(shape=shape)
         empty = spec._replace(shape=x, strides=(0,) * len(x))
+        if spec.dtype == _INT8 and request.quantization and request.quantization.x_zero_point > 63:
+            empty = empty._replace(dtype=_UINT8)  # the likelier x, which allows the longer sums
         biases = None if bias is None else spec_of(bias, "bias")
         arrays: Any = empty, spec, biases, None, None, *_described_scales(scales)
         resolve(request, arrays)
@@ -140,10 +162,11 @@ class FrozenConv:
         )
         bias = None if frozen.bias is None else describe(frozen.bias, "bias")
         self._described = describe(self._w, "w"), bias, _described_scales(frozen.scales)
-        self._requests = self._request, self._request._replace(beta=True)  # without z, and with z
+        with_z = self._request._replace(beta=self._beta != 0)
+        self._requests = self._request, with_z
 
     def __call__(self, x: Array, z: Array | None = None, out: Array | None = None) -> Array:
-        """Return ``activation(alpha * conv(x, w) + z + bias)``.
+        """Return ``activation(alpha * conv(x, w) + beta * z + bias)``.
 
         Parameters
         ----------
@@ -171,7 +194,7 @@ class FrozenConv:
             return call_on_views(self._on_views, x=x, z=z, out=out)
         request, frozen = self._requests[z is not None], self._filter
         w, bias, scales = self._described
-        if first[2:4] != w[2:4]:
+        if first[2:4] != w[2:4] and (first[2], w[2], first[3]) != (_UINT8, _INT8, w[3]):
             check_alike("x", first[3].name, first[2], w[3].name, w[2], "the layer")
         if request.pass_ == BACKWARD_DATA:
             x, shape = as_backward_data(
@@ -185,7 +208,8 @@ class FrozenConv:
         plan: ArrayPlan = tuner.plans(array_plan, request, arrays, backend, settings)
         if out is not None:
             check_destination(out, z, 0.0)
-        return plan.run((x, frozen, frozen.bias, z, out, self._alpha, 0.0 if z is None else 1.0))
+        beta = 0.0 if z is None else self._beta
+        return plan.run((x, frozen, frozen.bias, z, out, self._alpha, beta))
 
     def _on_views(self, **views: Array) -> Array:
         return self(**views)
@@ -197,10 +221,12 @@ class FrozenConv:
             "output_padding": self._output_padding,
             "request": request,
             "alpha": self._number,
+            "beta": self._beta,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._request, self._output_padding = Request(**state["request"]), state["output_padding"]
+        self._beta = state.get("beta", 1.0)
         self._hold(state["filter"], state.get("alpha", 1.0))
 
     def __repr__(self) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 from convtune import backends
 from convtune.backends.base import Backend, Candidate
 from convtune.backends.device import Array
-from convtune.core.dtypes import compute_dtype
+from convtune.core.dtypes import epilogue_dtype
 from convtune.core.problem import NCHW, memory_axes
 from convtune.core.strides import is_dense, read_order
 from convtune.errors import DeviceError
@@ -81,13 +81,13 @@ class FrozenFilter:
 
 
 def kept_scales(backend: Backend, scales: Array, dtype: str) -> Array:
-    """Copy an alpha for each filter into the dtype of the sums, for later use on any stream."""
+    """Copy an alpha for each filter into the epilogue's dtype, for later use on any stream."""
     with backend.active():
         if backend.capturing():
             raise DeviceError(
                 "alpha cannot be copied during CUDA graph capture; make the plan beforehand"
             )
-        kept = backend.converted(scales, np.dtype(compute_dtype(dtype))).reshape(-1)
+        kept = backend.converted(scales, np.dtype(epilogue_dtype(dtype))).reshape(-1)
         backend.synchronize()
     return kept
 

@@ -18,6 +18,7 @@ from convtune.conv.arguments import (
     convolution,
     describe_all,
     is_scaling_number,
+    quantization,
     residual_scale,
     scalar,
     scalar_or_scales,
@@ -38,6 +39,7 @@ from convtune.core.problem import (
     Shape,
     memory_axes,
 )
+from convtune.core.quantization import Quantization
 from convtune.core.strides import check_layout, from_logical, read_order, to_logical
 from convtune.descriptors import ConvolutionDescriptor, checked_shape, integers
 from convtune.errors import ArgumentError
@@ -65,6 +67,9 @@ def conv_forward(
     groups: int = ONE,
     mode: str = MODE,
     layout: str = LAYOUT,
+    dtype: Any = None,
+    x_zero_point: int = ZERO,
+    y_zero_point: int = ZERO,
     out: Array | None = None,
 ) -> Array:
     """Return ``activation(alpha * conv(x, w) + beta * z + bias)``.
@@ -76,7 +81,8 @@ def conv_forward(
     ----------
     x : array
         The input, ``(N, C, *spatial)`` with up to three spatial axes; N may be left out. It may be
-        a NumPy, CuPy, PyTorch or other DLPack array. All arrays share one device and one dtype.
+        a NumPy, CuPy, PyTorch or other DLPack array. All arrays share one device, and one dtype
+        unless x has 8 bits.
     w : array
         The filter, ``(K, C / groups, *kernel)``.
     conv : ConvolutionDescriptor, optional
@@ -106,6 +112,14 @@ def conv_forward(
         "cross_correlation", as in PyTorch, or "convolution", which flips the filter.
     layout : str
         "NCHW", or "NHWC" for an x of ``(N, *spatial, C)`` and a w of ``(K, *kernel, C / groups)``.
+    dtype : dtype, optional
+        The dtype of the result and of ``z``, for 8-bit operands, whose ``bias`` is float32. An x of
+        int8 or uint8 and a w of int8 give exact int32 sums by default. With an epilogue they give
+        int8, uint8, float32, float16 or bfloat16. Operands of float8_e4m3fn give float32 by
+        default, or else float8_e4m3fn, float16 or bfloat16. An 8-bit result saturates.
+    x_zero_point, y_zero_point : int
+        The integers that stand for zero in x and in an 8-bit result. The first is subtracted from
+        x before the padding. The second is added to the result after rounding to the nearest even.
     out : array, optional
         Where to write the result. It may overlap the inputs.
 
@@ -123,13 +137,15 @@ def conv_forward(
     """
     if type(x) is type(w) is ndarray and conv is z is beta is out is None and alpha is _UNSCALED:
         options = (padding, stride, dilation, groups, mode, layout, activation)
-        if negative_slope is DEFAULT_SLOPE and (plan := usual_plan(x, w, bias, options)):
+        unquantized = dtype is None and x_zero_point is y_zero_point is ZERO
+        is_usual = unquantized and negative_slope is DEFAULT_SLOPE
+        if is_usual and (plan := usual_plan(x, w, bias, options)):
             return plan.run((x, w, bias, None, None, 1.0, 0.0))
     conv = convolution(conv, padding, stride, dilation, groups, mode)
     given = (x, w, bias, z, out, scalar_or_scales(alpha), residual_scale(beta, z))
-    return _compute(
-        FORWARD, conv, layout, given, None, checked_activation(activation, negative_slope)
-    )
+    function = checked_activation(activation, negative_slope)
+    numbers = quantization(dtype, x_zero_point, y_zero_point)
+    return _compute(FORWARD, conv, layout, given, None, function, None, numbers)
 
 
 def conv_backward_data(
@@ -342,6 +358,7 @@ def _compute(
     shape: Shape | None = None,
     activation: tuple[str | None, float] = (None, DEFAULT_SLOPE),
     names: tuple[str, str] | None = None,
+    numbers: Quantization | None = None,
 ) -> Array:
     """Find the call's plan and run it. ``shape`` is the result's, for the backward passes."""
     _, _, _, z, out, alpha, beta = given
@@ -349,10 +366,11 @@ def _compute(
     arrays = describe_all(names, given)
     if arrays is None:
         again = partial(_compute, pass_, conv, layout, shape=shape, activation=activation)
-        return with_native_arrays(partial(again, names=names), names, given)
+        return with_native_arrays(partial(again, names=names, numbers=numbers), names, given)
     settings, layout = config.current(), NCHW if layout is LAYOUT else check_layout(layout)
     backend = backends.for_call(arrays[0][3], settings.threads)
-    request = (pass_, conv, layout, shape, is_scaling_number(alpha), beta != 0, *activation, names)
+    scaled = is_scaling_number(alpha)
+    request = (pass_, conv, layout, shape, scaled, beta != 0, *activation, names, numbers)
     plan: ArrayPlan = tuner.plans(array_plan, request, arrays, backend, settings)
     if beta or out is not None:
         check_destination(out, z, beta)

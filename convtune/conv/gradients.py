@@ -9,6 +9,7 @@ from convtune.conv.arguments import (
     checked_activation,
     convolution,
     describe_all,
+    quantization,
     residual_scale,
     scalar_or_scales,
 )
@@ -22,7 +23,9 @@ from convtune.conv.functions import (
     conv_forward,
     conv_transpose,
 )
+from convtune.core.dtypes import EIGHT_BITS
 from convtune.core.problem import BACKWARD_DATA, FORWARD, Epilogue
+from convtune.core.quantization import forward_only
 from convtune.core.strides import check_layout
 from convtune.descriptors import ConvolutionDescriptor
 from convtune.errors import ArgumentTypeError
@@ -35,13 +38,14 @@ _NO_ACTIVATION = Epilogue()
 
 def forward_rule(given: dict[str, Any], wanted: tuple[str, ...]) -> tuple[Array, Pullback]:
     x, w, bias, z = (given[name] for name in ("x", "w", "bias", "z"))
-    _refuse_complex(x)
+    _check_dtype(x)
     conv, layout = _geometry(given)
     alpha, beta = scalar_or_scales(given["alpha"]), residual_scale(given["beta"], z)
     name, slope = checked_activation(given["activation"], given["negative_slope"])
     activation = Epilogue(activation=name, slope=slope)
     arrays = describe_all(NAMES[FORWARD], (x, w, bias, z, None, alpha, beta))
-    binding = tuner.plans(resolve, Request(FORWARD, conv, layout), arrays)
+    numbers = quantization(given["dtype"], given["x_zero_point"], given["y_zero_point"])
+    binding = tuner.plans(resolve, Request(FORWARD, conv, layout, quantization=numbers), arrays)
     check_destination(None, z, beta)
     call = binding.call
     if activation.slope_needs_input:
@@ -71,7 +75,7 @@ def forward_rule(given: dict[str, Any], wanted: tuple[str, ...]) -> tuple[Array,
 
 
 def transpose_rule(given: dict[str, Any], wanted: tuple[str, ...]) -> tuple[Array, Pullback]:
-    _refuse_complex(given["x"])
+    _check_dtype(given["x"])
     y = conv_transpose(**given)
     x, w, bias = given["x"], given["w"], given["bias"]
     conv, layout = _geometry(given)
@@ -91,8 +95,11 @@ def transpose_rule(given: dict[str, Any], wanted: tuple[str, ...]) -> tuple[Arra
     return y, pullback
 
 
-def _refuse_complex(x: Array) -> None:
-    if (dtype := describe(x, "x")[2]).kind == "c":
+def _check_dtype(x: Array) -> None:
+    dtype = describe(x, "x")[2]
+    if dtype.itemsize == 1 and dtype.name in EIGHT_BITS:
+        raise ArgumentTypeError(forward_only(dtype))
+    if dtype.kind == "c":
         raise ArgumentTypeError(
             f"x has the dtype {dtype}; vjp expects a real one. The complex adjoints are "
             "conv_backward_data and conv_backward_filter"
@@ -118,7 +125,7 @@ def _through_activation(binding: Binding, activation: Epilogue, saved: Array, dy
     With that order, the backward passes are the problems that were warmed, whatever ``dy``'s is.
     """
     call = binding.call
-    check_array(call, "dy", spec_of(dy, "dy"), [call.shape(2)])
+    check_array(call, "dy", spec_of(dy, "dy"), 2)
     with call.backend.active():
         dense = _in_memory_order(call, dy)
         if activation == _NO_ACTIVATION or not dense.size:

@@ -117,7 +117,7 @@ class ArrayPlan(CallPlan):
 
     def __init__(self, binding: Binding, choose: Callable[[], Selection]) -> None:
         call, self._binding = binding.call, binding
-        new_result = partial(call.backend.empty, binding.result_shape, call.dtype)
+        new_result = partial(call.backend.empty, binding.result_shape, call.dtype_at(2))
         super().__init__(call, choose, call.backend.pointer, call.backend, new_result)
         views = binding.first, binding.second, binding.bias, binding.z, binding.out, binding.scales
         scales_out = call.problem.epilogue.beta and binding.z is None

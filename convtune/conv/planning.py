@@ -18,6 +18,7 @@ from convtune.conv.arguments import (
     convolution,
     describe_all,
     is_scaling_number,
+    quantization,
     residual_scale,
     scalar,
     scalar_or_scales,
@@ -36,6 +37,7 @@ from convtune.core.problem import (
     Shape,
     dense_strides,
 )
+from convtune.core.quantization import Quantization
 from convtune.core.strides import check_layout, from_logical, to_logical
 from convtune.descriptors import (
     ConvolutionDescriptor,
@@ -178,6 +180,9 @@ def plan_forward(
     groups: int = ONE,
     mode: str = MODE,
     layout: str = LAYOUT,
+    dtype: Any = None,
+    x_zero_point: int = ZERO,
+    y_zero_point: int = ZERO,
     out: Array | TensorDescriptor | None = None,
 ) -> ForwardPlan:
     """Choose the algorithm for ``conv_forward`` now, and return a plan to call many times.
@@ -193,6 +198,8 @@ def plan_forward(
     conv, activation, negative_slope, alpha, beta, padding, stride, dilation, groups, mode, layout
         As in ``conv_forward``. They are fixed for all of the plan's calls. If ``alpha`` is an
         array, the plan keeps its own copy.
+    dtype, x_zero_point, y_zero_point
+        As in ``conv_forward``, for 8-bit operands. They are fixed too.
 
     Returns
     -------
@@ -210,7 +217,8 @@ def plan_forward(
     conv = convolution(conv, padding, stride, dilation, groups, mode)
     given = (x, w, bias, z, out, scalar_or_scales(alpha), residual_scale(beta, z))
     function = checked_activation(activation, negative_slope)
-    prepared = _settle(FORWARD, conv, layout, device, given, None, function)
+    numbers = quantization(dtype, x_zero_point, y_zero_point)
+    prepared = _settle(FORWARD, conv, layout, device, given, None, function, numbers)
     plan = ForwardPlan(prepared, algorithm, given)
     plan._takes_z = z is not None or beta is not None
     return plan
@@ -331,6 +339,7 @@ def _settle(
     given: Given,
     shape: Shape | None,
     activation: tuple[str | None, float] = (None, DEFAULT_SLOPE),
+    numbers: Quantization | None = None,
 ) -> ArrayPlan:
     *values, alpha, beta = given
     names = NAMES[pass_]
@@ -345,7 +354,8 @@ def _settle(
             return _describe_descriptor(part, backend, len(w_shape or ()))
         return None if part is None and name not in names else describe(part, name)
 
-    request = (pass_, conv, layout, shape, is_scaling_number(alpha), beta != 0, *activation, names)
+    scaled = is_scaling_number(alpha)
+    request = (pass_, conv, layout, shape, scaled, beta != 0, *activation, names, numbers)
     arrays, backend = tuple(map(described, parts, parts.values())), backends.for_call(backend)
     plan: ArrayPlan = tuner.plans(array_plan, request, arrays, backend, config.current())
     return plan

@@ -33,15 +33,28 @@ DTYPES = {
     "complex64": Dtype(8, 24, "complex64", "float32", "float", 4, blas="c"),
     "complex128": Dtype(16, 53, "complex128", "float64", "double", 5, blas="z"),
 }
+FP8 = "float8_e4m3fn"
+# Only the forward convolution takes these: core/quantization.py has the rules. int32 is for sums.
+QUANTIZED = {
+    "int8": Dtype(1, 7, "int32", None, "signed char", 3, 3, None, 3, None, "i8 s8"),
+    "uint8": Dtype(1, 8, "int32", None, "unsigned char", 8, 6, None, 2, None, "u8"),
+    FP8: Dtype(1, 4, "float32", None, "__nv_fp8_e4m3", 28, 12, None, 17, None, "fp8 float8 e4m3"),
+    "int32": Dtype(4, 31, "int32", None, "int", 10, 4),
+}
+ALL_DTYPES = DTYPES | QUANTIZED
 # A complex convolution is computed from real convolutions, so a problem's dtype is always real.
-ITEMSIZE = {name: dtype.itemsize for name, dtype in DTYPES.items() if not dtype.part}
-ROUNDOFF = {name: 2.0**-dtype.digits for name, dtype in DTYPES.items()}
+ITEMSIZE = {name: dtype.itemsize for name, dtype in ALL_DTYPES.items() if not dtype.part}
+FLOATS = tuple(name for name in DTYPES if name in ITEMSIZE)
+EIGHT_BITS = tuple(name for name, size in ITEMSIZE.items() if size == 1)
+ROUNDOFF = {name: 2.0**-dtype.digits for name, dtype in ALL_DTYPES.items()}
 PARTS = {name: dtype.part for name, dtype in DTYPES.items() if dtype.part}
+# The least and the greatest value of each dtype in which a result saturates.
+RANGES = {"int8": (-128, 127), "uint8": (0, 255), FP8: (-448, 448)}
 
 
 def dtype_name(dtype: Any, argument: str = "dtype", or_complex: bool = False) -> str:
     """Return the name of a supported dtype, given as a name or as anything that NumPy accepts."""
-    return checked_dtype(dtype, argument, DTYPES if or_complex else ITEMSIZE)
+    return checked_dtype(dtype, argument, DTYPES if or_complex else FLOATS)
 
 
 def checked_dtype(dtype: Any, argument: str, names: Collection[str]) -> str:
@@ -70,11 +83,16 @@ def _name_of(dtype: np.dtype[Any]) -> str:
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
     """Return NumPy's dtype of that name."""
-    if name == "bfloat16":
+    if name in ("bfloat16", FP8):
         import ml_dtypes  # noqa: F401  (the import teaches NumPy the name)
     return np.dtype(name)
 
 
 def compute_dtype(name: str) -> str:
     """Return the dtype in which sums of ``name`` accumulate."""
-    return DTYPES[name].compute
+    return ALL_DTYPES[name].compute
+
+
+def epilogue_dtype(name: str) -> str:
+    """Return the dtype in which the epilogue works, for real operands of the dtype ``name``."""
+    return "float64" if name == "float64" else "float32"

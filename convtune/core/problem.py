@@ -4,7 +4,7 @@ import functools
 from math import prod
 from typing import NamedTuple
 
-from convtune.core.dtypes import ITEMSIZE
+from convtune.core.dtypes import EIGHT_BITS, ITEMSIZE, compute_dtype
 from convtune.errors import ArgumentError
 
 FORWARD = "forward"
@@ -35,6 +35,7 @@ class Epilogue(NamedTuple):
     activation: str | None = None
     slope: float = DEFAULT_SLOPE  # leaky ReLU's. The key omits it: one search serves every slope
     scales: bool = False  # alpha is an array, with a value for each channel of the result
+    zero_point: int = 0  # is added to an 8-bit integer result once rounded. The key omits it
 
     @property
     def slope_needs_input(self) -> bool:
@@ -49,6 +50,8 @@ class Epilogue(NamedTuple):
 
 
 _PLAIN = Epilogue()
+# The zero points of x in a parsed key: as central as any but 0 and 128, which a GPU finds easier.
+_TYPICAL_ZERO_POINT = {"int8": -1, "uint8": 127}
 
 
 class Problem(NamedTuple):
@@ -57,7 +60,7 @@ class Problem(NamedTuple):
     pass_: str
     x: Shape
     w: Shape
-    dtype: str
+    dtype: str  # of x, and unless that has 8 bits, of every other array too
     order: str
     padding: Padding
     stride: Shape
@@ -67,9 +70,26 @@ class Problem(NamedTuple):
     epilogue: Epilogue = Epilogue()
     tf32: bool = False
     aligned: bool = True  # every pointer is a multiple of 16 bytes
-    # The filter is packed once, outside the timed run and the workspace, and beta is 0 or 1.
-    # Backward-filter is never frozen.
+    # The filter is packed once, outside the timed run and the workspace, and beta is 0 or 1
+    # (any number, with 8 bits). Backward-filter is never frozen.
     frozen: bool = False
+    result: str | None = None  # with 8-bit operands, and only then: the dtype of the result and z
+    # The key omits its value, and says only of an int8 x that it has one.
+    x_zero_point: int = 0
+
+    @property
+    def dtypes(self) -> tuple[str, str, str]:
+        """The dtypes of the pass's two operands and of its result."""
+        dtype = self.dtype
+        return dtype, "int8" if dtype == "uint8" else dtype, self.result or dtype
+
+    @property
+    def bias_dtype(self) -> str:
+        return "float32" if self.result else self.dtype
+
+    @property
+    def is_integer(self) -> bool:
+        return compute_dtype(self.dtype) == "int32"
 
     @property
     @_recent
@@ -88,7 +108,8 @@ class Problem(NamedTuple):
     @_recent
     def sizes(self) -> tuple[int, ...]:
         """The bytes of the two operands and of the result."""
-        return tuple(prod(shape) * ITEMSIZE[self.dtype] for shape in self.shapes)
+        pairs = zip(self.shapes, self.dtypes, strict=True)
+        return tuple(prod(shape) * ITEMSIZE[dtype] for shape, dtype in pairs)
 
     @property
     def multiplications(self) -> int:
@@ -134,6 +155,8 @@ class Problem(NamedTuple):
             "tf32": "yes" if self.tf32 else "no",
             "aligned": "yes" if self.aligned else "no",
             **({"frozen": "yes"} if self.frozen else {}),
+            **({"result": self.result} if self.result else {}),
+            **({"x_zero_point": "yes"} if self.x_zero_point and self.dtype == "int8" else {}),
         }
 
     @property
@@ -172,11 +195,13 @@ def parse_problem(pass_: str, key: str) -> Problem:
         fields = dict(item.split("=") for item in key.split(" "))
         steps = fields["epilogue"].split("+")
         pairs = [pair.split(":") for pair in fields["padding"].split(",") if pair]
+        dtype = fields["dtype"]
+        has_zero_point = dtype == "uint8" or "x_zero_point" in fields
         problem = Problem(
             pass_,
             _split(fields["x"]),
             _split(fields["w"]),
-            fields["dtype"],
+            dtype,
             fields["order"],
             tuple((int(before), int(after)) for before, after in pairs),
             _split(fields["stride"]),
@@ -193,8 +218,11 @@ def parse_problem(pass_: str, key: str) -> Problem:
             fields["tf32"] == "yes",
             fields["aligned"] == "yes",
             "frozen" in fields and pass_ != BACKWARD_FILTER,
+            fields["result"] if dtype in EIGHT_BITS else None,
+            _TYPICAL_ZERO_POINT[dtype] if has_zero_point else 0,
         )
-        if problem.key == key and problem.order in (NCHW, NHWC) and min(problem.sizes) > 0:
+        is_known = dtype != "int32" and problem.order in (NCHW, NHWC)
+        if problem.key == key and is_known and min(problem.sizes) > 0:
             return problem
     except (KeyError, ValueError, IndexError, ZeroDivisionError):
         pass

@@ -17,6 +17,7 @@ from convtune import backends
 from convtune.backends.cuda import interop
 from convtune.backends.device import Array
 from convtune.core import installation
+from convtune.core.dtypes import FP8
 from convtune.core.strides import is_dense
 from convtune.errors import ArgumentError, ArgumentTypeError, ConvtuneError
 from convtune.interop.arrays import describe
@@ -229,16 +230,16 @@ def _from_dlpack(array: Any, name: str) -> Array:
         if index is not None:
             with backends.by_name(f"cuda:{index}").active():
                 return interop.load().from_dlpack(array)
-        # NumPy's DLPack lacks bfloat16, which its own protocol can carry.
-        return np.asarray(array) if _is_bfloat16(array) else np.from_dlpack(array)
+        # NumPy's DLPack lacks bfloat16 and float8, which its own protocol can carry.
+        return np.asarray(array) if _needs_ml_dtypes(array) else np.from_dlpack(array)
     except ConvtuneError:
         raise
     except Exception as error:
         raise _not_shared(array, name, error) from error
 
 
-def _is_bfloat16(array: Any) -> bool:
-    return str(getattr(array, "dtype", "")) == "bfloat16"
+def _needs_ml_dtypes(array: Any) -> bool:
+    return str(getattr(array, "dtype", "")) in ("bfloat16", FP8)
 
 
 def _not_shared(array: Any, name: str, error: Exception) -> ArgumentTypeError:
@@ -258,7 +259,7 @@ def _to_dlpack(like: Any, result: Array) -> Any:
         return result if convert is None else convert(result)
     library = like.__array_namespace__()
     dense = is_dense(result.shape, result.strides, result.dtype.itemsize)
-    if isinstance(result, np.ndarray) and (_is_bfloat16(result) or not dense):
+    if isinstance(result, np.ndarray) and (_needs_ml_dtypes(result) or not dense):
         return library.asarray(result, device=like.device)
     if not dense:  # JAX's arrays have one order in memory
         result = describe(result, "the result")[3].dense_copy(result)

@@ -161,7 +161,8 @@ class Loan:
         if not array.size:
             return self._like.new_empty(array.shape, dtype=dtype)
         if self._index is None:
-            carrier = array.view(np.int16) if dtype is torch.bfloat16 else array
+            is_foreign = dtype in (torch.bfloat16, torch.float8_e4m3fn)  # to NumPy
+            carrier = array.view(f"i{size}") if is_foreign else array
             return torch.from_numpy(carrier).view(dtype)
         pointer = backends.gpus().runtime.locate(array)[1]
         for storage in (self._like.untyped_storage(), *(found() for found in self._storages)):

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from convtune.core.dtypes import DTYPES, ITEMSIZE, PARTS
+from convtune.core.dtypes import DTYPES, FLOATS, PARTS
 from convtune.core.geometry import NAMED_PADDINGS
 from convtune.core.problem import ACTIVATIONS, DEFAULT_SLOPE, NCHW, NHWC, PASSES, Shape
 from convtune.descriptors import MODES
@@ -41,7 +41,7 @@ class LayerSpec(NamedTuple):
 
 _DTYPE_ALIASES = {
     prefix + alias: name
-    for name in ITEMSIZE
+    for name in FLOATS
     for alias in (name, *DTYPES[name].aliases.split())
     for prefix in ("", "torch.")
 }

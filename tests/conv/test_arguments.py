@@ -120,7 +120,7 @@ def test_forward(options, kind, message):
             "one layout",
         ),
         (lambda: ct.TensorDescriptor((2, -1), "float32"), "shape has -1"),
-        (lambda: ct.TensorDescriptor((2, 1), "int8"), "dtype is int8"),
+        (lambda: ct.TensorDescriptor((2, 1), "int16"), "dtype is int16"),
         (lambda: ct.TensorDescriptor((2, 1), None), "dtype is None"),
         (lambda: ct.FilterDescriptor((2,), "float32"), "2 to 5 axes"),
         (lambda: ct.ConvolutionDescriptor(allow_tf32="no"), "allow_tf32 is 'no'"),

@@ -17,7 +17,7 @@ from convtune.backends.cpu.onednn.library import load
 from convtune.backends.cpu.pointers import LINE, address, aligned_empty
 from convtune.backends.cpu.threads import thread_count
 from convtune.backends.device import Array, Operands
-from convtune.core.dtypes import compute_dtype
+from convtune.core.dtypes import compute_dtype, epilogue_dtype
 from convtune.core.problem import Epilogue, Problem, Shape
 from convtune.core.units import format_size
 
@@ -122,7 +122,7 @@ class CpuBackend(Backend):
         return np.add.reduce(array, axes, np.float64).astype(array.dtype)
 
     def epilogue(self, problem: Problem, operands: Operands) -> None:
-        values = operands.first.astype(compute_dtype(problem.dtype), order="C")
+        values = operands.first.astype(epilogue_dtype(problem.dtype), order="C")
         finish_dense(
             problem, operands._replace(first=values), np.empty_like(values), thread_count()
         )

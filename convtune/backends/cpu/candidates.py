@@ -6,6 +6,7 @@ from math import inf
 from operator import attrgetter
 
 from convtune.backends.base import Candidate
+from convtune.backends.cpu import widened
 from convtune.backends.cpu.compiled import candidates as compiled
 from convtune.backends.cpu.cost import Offer
 from convtune.backends.cpu.numpy import offers as numpy
@@ -23,6 +24,8 @@ _QUICK_SETUP, _CALLS_TO_REPAY = 0.02, 20
 
 def build(problem: Problem, name: str, threads: int) -> Candidate:
     """Return a candidate by its name."""
+    if problem.result and not (problem.is_integer and name.startswith(("native:", "onednn:"))):
+        return widened.Widened(problem, build(widened.part_of(problem), name, threads), threads)
     if name.startswith("onednn:"):
         return onednn.build(problem, name, threads)
     if name.startswith("native:"):
@@ -41,7 +44,10 @@ def candidates(problem: Problem, effort: str, limit: int, threads: int) -> Itera
     for candidate in _by_estimate(problem, effort, threads):
         fits = fits or candidate.workspace <= limit
         yield candidate
-    if not fits:
+    if not fits and problem.result:
+        lean = numpy.leanest(widened.part_of(problem), limit - widened.reserved(problem), threads)
+        yield widened.Widened(problem, lean, threads)
+    elif not fits:
         yield numpy.leanest(problem, limit, threads)
 
 
@@ -74,7 +80,19 @@ def _repays_setup(offer: Offer, best: float) -> bool:
     return offer.setup <= _QUICK_SETUP + _CALLS_TO_REPAY * max(0.0, 1.5 * best - offer.estimate)
 
 
-def _other_offers(problem: Problem, effort: str, threads: int, rival: float) -> Iterator[Offer]:
-    """Yield oneDNN's offers and NumPy's."""
-    yield from onednn.offers(problem, effort, threads)
-    yield from numpy.offers(problem, effort, threads, rival)
+def _other_offers(
+    problem: Problem, effort: str, threads: int, rival: float
+) -> Iterator[Offer | Candidate]:
+    """Yield oneDNN's offers and NumPy's, or for 8-bit operands those that widen them."""
+    if not problem.result:
+        yield from onednn.offers(problem, effort, threads)
+        yield from numpy.offers(problem, effort, threads, rival)
+        return
+    part = widened.part_of(problem)
+    if problem.is_integer:  # there, "native:" names the kernels for integers
+        found = list(numpy.offers(part, effort, threads, rival))
+    else:
+        found = compiled.offers(part, effort, threads)
+        best = min(map(_ESTIMATE, found), default=inf)
+        found.append(Offer(_LEAST_OF_OTHERS, partial(_other_offers, part, effort, threads, best)))
+    yield from widened.offers(problem, found, threads)

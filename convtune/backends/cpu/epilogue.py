@@ -9,6 +9,7 @@ import numpy as np
 from convtune.backends.cpu.task import Floats, ceil_div, cuts
 from convtune.backends.cpu.threads import run_together
 from convtune.backends.device import Operands
+from convtune.core.dtypes import FP8, RANGES
 from convtune.core.problem import NHWC, Epilogue, Problem
 
 _ELEMENTS_A_THREAD = 2**16
@@ -32,6 +33,8 @@ def finish(values: Floats, parts: Operands, epilogue: Epilogue, spare: Floats) -
     if parts.bias is not None:
         np.add(values, parts.bias, out=values)
     _activate(values, epilogue, spare)
+    if parts.result.itemsize == 1:
+        _saturate(values, parts.result.dtype.name, epilogue.zero_point)
     if values is not parts.result:
         parts.result[...] = values
 
@@ -61,6 +64,13 @@ def finish_dense(problem: Problem, parts: Operands, spare: Floats | None, thread
     count = min(threads, 1 + values.size // _ELEMENTS_A_THREAD)
     runs = cuts(len(values), ceil_div(len(values), count))
     run_together([partial(job, run) for run in runs], threads)
+
+
+def _saturate(values: Floats, dtype: str, zero_point: int) -> None:
+    if dtype != FP8:
+        np.rint(values, out=values)
+        np.add(values, zero_point, out=values)
+    np.clip(values, *RANGES[dtype], out=values)
 
 
 def _activate(values: Floats, epilogue: Epilogue, spare: Floats) -> None:

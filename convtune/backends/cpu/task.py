@@ -46,8 +46,11 @@ class Task(NamedTuple):
     channels_last: bool
     dtype: np.dtype[Any]  # of the arithmetic
     plain_filter: bool  # w can go to BLAS as it is
-    stored: str  # the operands' dtype
+    stored: str  # the operands' dtype, except that the filter of a uint8 x is int8
     flips: bool  # the filter
+    result: str  # the dtype of the result and of z. It differs from ``stored`` only with 8 bits
+    x_zero_point: int
+    y_zero_point: int
 
     @staticmethod
     @functools.lru_cache(maxsize=8)  # every algorithm asks for the problem in hand
@@ -71,6 +74,9 @@ class Task(NamedTuple):
             dtype == problem.dtype and not problem.flip,
             problem.dtype,
             problem.flip,
+            problem.dtypes[2],
+            problem.x_zero_point,
+            problem.epilogue.zero_point,
         )
 
     @property

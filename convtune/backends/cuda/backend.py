@@ -58,6 +58,8 @@ class CudaBackend(CudaDevice, Backend):
             yield from self.built([candidate], None)
 
     def offers(self, problem: Problem, effort: str, limit: int) -> Iterator[Candidate]:
+        if problem.result:
+            return
         offers = self.planner.offers(problem, effort == "exhaustive", limit)
         engines = (CudnnCandidate(self, self.plans, problem, offer) for offer in offers)
         # The heuristic takes cuDNN's favourite, unless a signal has a very large kernel. cuFFT is

@@ -8,7 +8,7 @@ from math import nan, prod
 
 import numpy as np
 
-from convtune.core.dtypes import ROUNDOFF, compute_dtype
+from convtune.core.dtypes import FP8, ROUNDOFF, compute_dtype
 from convtune.core.problem import BACKWARD_FILTER, Problem, span
 from convtune.tuning.verify.reference import (
     Index,
@@ -17,6 +17,7 @@ from convtune.tuning.verify.reference import (
     Values,
     activated,
     reduction_shape,
+    saturated,
 )
 
 LOST_NAN = "turns a NaN into a number"
@@ -25,7 +26,8 @@ _PRODUCTS = 2**15  # multiplications to spend, unless the fewest samples need mo
 _FEWEST, _MOST = 6, 64  # samples around one spot
 _NEAR = 8  # results along an axis: more than Winograd's largest square
 _STEEPEST = 1.5  # the largest slope of any activation but leaky ReLU
-_FLOAT16_LEAST, _FLOAT16_MOST = 2.0**-14, 2.0**15  # bounds on its normal numbers
+_FLOAT16_MOST = 2.0**15
+_UNDERFLOW = {"float16": 2.0**-14, FP8: 2.0**-6}  # the least normal numbers
 
 
 def spots(problem: Problem) -> list[Spot]:
@@ -42,7 +44,7 @@ def spots(problem: Problem) -> list[Spot]:
         hole.append(((size - length) // 2, (size + length) // 2))
         first.append(min(size - 1, int(not before)))
         last.append(max(0, size - 1 - (not after)))
-    outlier = 2.0**13 if problem.dtype == "float16" else 2.0**40
+    outlier = {"float16": 2.0**13, FP8: 2.0**8}.get(problem.dtype, 2.0**40)
     return [
         Spot(tuple(slice(*ends) for ends in hole), 0.0),
         Spot(tuple(slice(at, at + 1) for at in first), outlier),
@@ -78,7 +80,7 @@ class HardData:
             sums += terms.sum(axis=0)
             sizes += np.abs(terms).sum(axis=0)
         scale, z, bias = reference.epilogue_at(self._index)
-        self._expected = activated(problem, scale * sums + z + bias)
+        self._expected = saturated(activated(problem, scale * sums + z + bias), problem.dtypes[2])
         # A kernel may start its sum from z or the bias, so these count as terms.
         others = np.abs(z) + np.abs(bias)
         self._allowed = _allowed(problem, abs(scale) * sizes + others, abs(scale * sums) + others)
@@ -106,7 +108,7 @@ def _allowed(problem: Problem, sizes: Values, parts: Values) -> Values:
     ``sizes`` are the sums of the terms' magnitudes. ``parts`` are the sums of the magnitudes that
     the epilogue adds up, each of which a kernel may have rounded to the result's dtype.
     """
-    epilogue, stored = problem.epilogue, ROUNDOFF[problem.dtype]
+    epilogue, stored = problem.epilogue, ROUNDOFF[problem.dtypes[2]]
     summed = ROUNDOFF["float16" if problem.tf32 else compute_dtype(problem.dtype)]
     allowed = (
         max(prod(reduction_shape(problem)), _LEAST_TERMS) * summed * sizes + 4 * stored * parts
@@ -114,7 +116,7 @@ def _allowed(problem: Problem, sizes: Values, parts: Values) -> Values:
     slope = max(1, abs(epilogue.slope)) if epilogue.activation == "leaky_relu" else 1
     if epilogue.activation not in (None, "relu", "relu6", "leaky_relu"):  # libraries approximate it
         allowed = _STEEPEST * allowed + min(64 * stored, 0.1) + _LEAST_TERMS * summed
-    if problem.dtype == "float16":  # a result may underflow, or overflow
+    if problem.dtypes[2] == "float16":  # a result may overflow
         allowed = np.where(slope * parts > _FLOAT16_MOST, np.inf, allowed)
-        allowed += _FLOAT16_LEAST * (sizes > 0)
+    allowed += _UNDERFLOW.get(problem.dtypes[2], 0.0) * (sizes > 0)
     return slope * allowed

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from convtune.core.dtypes import compute_dtype, numpy_dtype
+from convtune.core.dtypes import RANGES, epilogue_dtype, numpy_dtype
 from convtune.core.problem import BACKWARD_DATA, FORWARD, Problem, Shape, dense_strides
 
 Index = list[NDArray[np.int64]]
@@ -25,6 +25,7 @@ _PERIODS = (65521, 65519, 65497, 65479, 65449)
 _PRODUCTS = 2**18  # multiplications to spend, unless the fewest samples need more
 _FEWEST_SAMPLES, _MOST_SAMPLES = 16, 4096
 _CHUNK = 2**15
+_TYPICAL_INTEGER = 32
 
 _ACTIVATIONS: dict[str | None, Callable[[Values], Any]] = {
     None: lambda v: v,
@@ -45,6 +46,10 @@ def activated(problem: Problem, linear: Values) -> Values:
     return np.asarray(_ACTIVATIONS[problem.epilogue.activation](linear))
 
 
+def saturated(values: Values, dtype: str) -> Values:
+    return np.clip(values, *RANGES[dtype]) if dtype in RANGES else values
+
+
 class Spot(NamedTuple):
     """A box of a tensor, along the axes N, C, spatial, that holds one value."""
 
@@ -55,11 +60,14 @@ class Spot(NamedTuple):
 class Pattern:
     """A dense tensor whose element at flat position i is ``stored[i % period]``."""
 
-    def __init__(self, problem: Problem, shape: Shape, which: int, deviation: float) -> None:
-        random = np.random.default_rng(which).uniform(-1, 1, min(prod(shape), _PERIODS[which]))
+    def __init__(
+        self, problem: Problem, shape: Shape, values: Values, dtype: str, zero_point: int = 0
+    ) -> None:
+        """``values`` are what the elements stand for. They are rounded, and may saturate."""
         self.shape, self.strides = shape, dense_strides(shape, problem.order)
-        self.stored = (random * deviation * math.sqrt(3)).astype(numpy_dtype(problem.dtype))
-        self._exact = self.stored.astype(np.float64)
+        whole = np.rint(values) if "int" in dtype else values
+        self.stored = saturated(whole + zero_point, dtype).astype(numpy_dtype(dtype))
+        self._exact = self.stored.astype(np.float64) - zero_point
 
     def positions(self, index: Index) -> NDArray[np.int64]:
         return np.asarray(sum(i * stride for i, stride in zip(index, self.strides, strict=True)))
@@ -95,33 +103,68 @@ def terms(problem: Problem) -> int:
     return first * prod(map(min, rest, read[2:]))
 
 
+def _noise(shape: Shape, which: int, deviation: float) -> Values:
+    random = np.random.default_rng(which).uniform(-1, 1, min(prod(shape), _PERIODS[which]))
+    return random * deviation * math.sqrt(3)
+
+
+def _integers(problem: Problem) -> tuple[Values, Values, float]:
+    """Return the values of x and w, and the scale that brings their sums to ``_TYPICAL_INTEGER``.
+
+    If the result can show large sums, many values saturate, and so would a pair of their products
+    in 16 bits. In int32, most products also have one sign, so that long sums outgrow float32.
+    """
+    x_shape, w_shape, _ = problem.shapes
+    epilogue, count = problem.epilogue, terms(problem)
+    if problem.result in ("int8", "uint8", "float16") and not (epilogue.alpha or epilogue.scales):
+        deviation = (_TYPICAL_INTEGER**2 / count) ** 0.25
+        return _noise(x_shape, 0, deviation), _noise(w_shape, 1, deviation), 1.0
+    low, high = (end - problem.x_zero_point for end in RANGES[problem.dtype])
+    x, w = _noise(x_shape, 0, 100) + (low + high) / 2, _noise(w_shape, 1, 100)
+    if problem.result == "int32":
+        x, w = x + (140 if high > -low else -140), w - 140
+    x_size = math.sqrt(np.mean(np.clip(x, low, high) ** 2)) + 1
+    return x, w, _TYPICAL_INTEGER / (x_size * 100 * math.sqrt(count))
+
+
 class Reference:
-    """Operands with a mean of zero, scaled so that a typical element of the result is about 1."""
+    """Random operands, scaled so that a typical result is about 1, or 32 if they are integers.
+
+    ``alpha`` is the number to call with: the given one, times any scale that integers need.
+    """
 
     def __init__(self, problem: Problem, alpha: float, beta: float) -> None:
-        first, second, result = problem.shapes
-        deviation = terms(problem) ** -0.25
-        self.problem, self._alpha, self._beta = problem, alpha, beta
-        self.first = Pattern(problem, first, 0, deviation)
-        self.second = Pattern(problem, second, 1, deviation)
-        self.z = Pattern(problem, result, 2, 1.0)
-        self.bias = Pattern(problem, (1, result[1]), 3, 1.0)
-        summed = problem._replace(dtype=compute_dtype(problem.dtype))
-        self.scales = Pattern(summed, (1, result[1]), 4, 1.0)
+        (first, second, result), dtypes = problem.shapes, problem.dtypes
+        deviation, channels = terms(problem) ** -0.25, (1, result[1])
+        x, w, scale, size = _noise(first, 0, deviation), _noise(second, 1, deviation), 1.0, 1
+        if problem.is_integer:
+            (x, w, scale), size = _integers(problem), _TYPICAL_INTEGER
+        self.problem, self._beta = problem, beta
+        self.alpha = alpha * scale if problem.epilogue.alpha else alpha
+        self.first = Pattern(problem, first, x, dtypes[0], problem.x_zero_point)
+        self.second = Pattern(problem, second, w, dtypes[1])
+        self.z = Pattern(problem, result, _noise(result, 2, size), dtypes[2])
+        self.bias = Pattern(problem, channels, _noise(channels, 3, size), problem.bias_dtype)
+        scales = _noise(channels, 4, scale)
+        self.scales = Pattern(problem, channels, scales, epilogue_dtype(problem.dtype))
         self.index = _sample(result, _PRODUCTS // prod(reduction_shape(problem)))
         self.positions = self.z.positions(self.index)
         self.sums = sum(chunk.sum(axis=0) for chunk in self.terms(self.index))
         scale, z, bias = self.epilogue_at(self.index)
         linear = scale * self.sums + z + bias
-        self.magnitude: Values = np.maximum(1, np.abs(linear))
+        # Integers are held to so tight a bound that cancellation in the epilogue matters.
+        parts = np.abs(scale * self.sums) + np.abs(z) + np.abs(bias)
+        self.magnitude: Values = np.maximum(1, parts if problem.is_integer else np.abs(linear))
         if problem.epilogue.activation == "leaky_relu":
             self.magnitude *= max(1, abs(problem.epilogue.slope))
-        self.expected = activated(problem, linear)
+        self.expected = saturated(
+            activated(problem, linear) + problem.epilogue.zero_point, dtypes[2]
+        )
 
     def epilogue_at(self, index: Index) -> tuple[Any, Values, Values]:
         """Return the factor of some results' sums, and what z and the bias add to them."""
         epilogue, channels = self.problem.epilogue, [np.zeros_like(index[1]), index[1]]
-        scale = self.scales.at(channels) if epilogue.scales else self._alpha
+        scale = self.scales.at(channels) if epilogue.scales else self.alpha
         return scale, self._beta * self.z.at(index), epilogue.bias * self.bias.at(channels)
 
     def terms(self, index: Index, spots: Sequence[Spot] = ()) -> Iterator[Values]:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from convtune.backends.base import Backend, Candidate
 from convtune.backends.device import Array, Operands
 from convtune.core import address_space
-from convtune.core.dtypes import ROUNDOFF, compute_dtype, numpy_dtype
+from convtune.core.dtypes import FP8, ROUNDOFF, compute_dtype, numpy_dtype
 from convtune.core.problem import FORWARD, Problem, Shape, memory_axes
 from convtune.tuning.verify import guards
 from convtune.tuning.verify.hard_data import LOST_NAN, HardData
@@ -20,7 +20,7 @@ from convtune.tuning.verify.reference import Pattern, Reference, Values, terms
 _MARGIN = 1024  # bytes that a kernel may read around an operand; a multiple of every alignment
 _SLICES = 8
 _REFERENCE_SECONDS, _CHECK_SECONDS, _BYTES_A_SECOND = 0.012, 6e-4, 3e9
-_NAN_BYTE = 0xFF  # repeated, a NaN in every dtype
+_NAN_BYTE = 0xFF  # repeated, a NaN in every float dtype
 _BYTE = np.dtype(np.uint8)
 
 
@@ -29,8 +29,14 @@ def error_bound(problem: Problem) -> float:
 
     The first term is for engines that round intermediate values as they store operands, the
     second for Winograd and FFT transforms and for the drift of a long sum.
+
+    Sums of integers are exact, so there only the epilogue and the rounding to a float may err.
     """
-    stored = ROUNDOFF["float16" if problem.tf32 else problem.dtype]
+    result, activation = problem.dtypes[2], problem.epilogue.activation
+    if problem.is_integer:
+        epilogue = 2.0**-20 if activation in (None, "relu", "relu6", "leaky_relu") else 2.0**-10
+        return 0.0 if result == "int32" else epilogue + ROUNDOFF[result] * ("float" in result)
+    stored = max(ROUNDOFF[result], ROUNDOFF["float16"] * (problem.tf32 or problem.dtype == FP8))
     summed = ROUNDOFF[compute_dtype(problem.dtype)]
     return min(64 * stored, 0.1) + summed * (8192 + 16 * sqrt(terms(problem)))
 
@@ -82,19 +88,21 @@ class Trial:
         self.error = inf
         self._host_seconds: dict[str, float] = {}  # each candidate's least, to enqueue one call
         self.seconds = inf  # of the timed run in the last call of ``fault``, by the host's clock
-        self._dtype = numpy_dtype(problem.dtype)
-        self._limit, self._shift = limit, 0 if problem.aligned else self._dtype.itemsize
+        self._dtype, result_dtype = numpy_dtype(problem.dtype), numpy_dtype(problem.dtypes[2])
+        self._limit = limit
         self._on_host = isinstance(backend.empty((1,), _BYTE), np.ndarray)
         self._require_address_space()
         self._workspace = self._guarded(workspace)
-        self._result = self._guarded(problem.sizes[2], self._shift)
-        self._flat_result = result = self._result.data.view(self._dtype)
+        self._result = self._guarded(
+            problem.sizes[2], result_dtype.itemsize * (not problem.aligned)
+        )
+        self._flat_result = result = self._result.data.view(result_dtype)
         epilogue = problem.epilogue
         alpha, beta = 0.75 if epilogue.alpha else 1.0, 0.5 if epilogue.beta else 0.0
-        if problem.frozen:
+        if problem.frozen and not problem.result:
             beta = float(epilogue.beta)
         self._reference = reference = Reference(problem, alpha, beta)
-        self._hard = HardData(reference)
+        self._hard = None if problem.is_integer else HardData(reference)
         result = result.reshape(problem.in_memory(problem.shapes[2]))
         first, second = self._operand(reference.first), self._operand(reference.second)
         bias = self._operand(reference.bias, aligned=True) if epilogue.bias else None
@@ -102,7 +110,9 @@ class Trial:
         if epilogue.beta:  # a backward pass adds to its own result, except in a frozen layer
             apart = problem.pass_ == FORWARD or problem.frozen or epilogue.bias
             z = self._operand(reference.z) if apart else result
-        scale = self._operand(reference.scales, aligned=True) if epilogue.scales else alpha
+        scale = (
+            self._operand(reference.scales, aligned=True) if epilogue.scales else reference.alpha
+        )
         self._operands = Operands(first, second, result, bias, z, scale, beta)
         self._packed: dict[Hashable, Array] = {None: second}
         self.make_room(min(backend.cache_size, limit))
@@ -164,6 +174,8 @@ class Trial:
         """Run a candidate on hard data and then on ordinary data. Return what it did wrong.
 
         The second run is the timed one, and finds the candidate as warm as any later run does.
+        Integers have no NaN to mark what was never written, and their ordinary data is hard. So
+        they run twice on that data, over different old contents, and must give the same bytes.
         """
         self.error = inf
         backend, result = self.backend, self._flat_result
@@ -174,43 +186,52 @@ class Trial:
         for memory, used in written.values():
             memory.arm(used)
         run = self.runner(candidate)
-        self._erase(candidate)
-        broken = self._broken_promise(run)
-        self._erase(candidate)
+        broken = earlier = None
+        if self._hard:
+            self._erase(candidate, _NAN_BYTE)
+            broken = self._broken_promise(run, self._hard)
+        else:
+            self._erase(candidate, 0)
+            run()
+            earlier = backend.dense_copy(self._result.data)
+        self._erase(candidate, _NAN_BYTE)
         start = time.perf_counter()
         run()
         self.seconds = time.perf_counter() - start
         for name, (memory, used) in written.items():
             if not memory.intact(used):
                 return f"wrote outside {name}"
-        if not backend.all_finite(result):
+        if earlier is not None:
+            if backend.extremes(backend.elementwise("bitwise_xor", earlier, self._result.data))[1]:
+                return "left part of its result unwritten, or gave another result the second time"
+        elif not backend.all_finite(result):
             return "left part of its result unwritten or not finite"
         fault = self._disagreement() or broken
         return fault or (self._lost_nan(run) if candidate.may_lose_nan else None)
 
-    def _erase(self, candidate: Candidate) -> None:
+    def _erase(self, candidate: Candidate, byte: int) -> None:
         """Leave nothing of an earlier run in the result or the workspace."""
         if candidate.workspace:
-            self.backend.fill_bytes(self._workspace.data[: candidate.workspace], _NAN_BYTE)
+            self.backend.fill_bytes(self._workspace.data[: candidate.workspace], byte)
         if self._operands.z is self._operands.result:
             self._fill(self._flat_result, self._reference.z)
         else:
-            self.backend.fill_bytes(self._result.data, _NAN_BYTE)
+            self.backend.fill_bytes(self._result.data, byte)
 
-    def _broken_promise(self, run: Callable[[], None]) -> str | None:
+    def _broken_promise(self, run: Callable[[], None], hard: HardData) -> str | None:
         """Run with the spots of the hard data written into the first operand."""
         backend, first = self.backend, self._operands.first
         axes = memory_axes(first.ndim, self.problem.order)
-        views = [first[tuple(spot.box[axis] for axis in axes)] for spot in self._hard.spots]
+        views = [first[tuple(spot.box[axis] for axis in axes)] for spot in hard.spots]
         ordinary = [backend.dense_copy(view) for view in views]
         try:
-            for view, spot in zip(views, self._hard.spots, strict=True):
+            for view, spot in zip(views, hard.spots, strict=True):
                 backend.copy(view, backend.upload(np.full(1, spot.value, self._dtype)))
             run()
         finally:
             for view, values in zip(views, ordinary, strict=True):
                 backend.copy(view, values)
-        return self._hard.fault(self._results_at(self._hard.positions))
+        return hard.fault(self._results_at(hard.positions))
 
     def _results_at(self, positions: NDArray[np.int64]) -> Values:
         return self.backend.take(self._flat_result, positions).astype(np.float64)
@@ -230,15 +251,16 @@ class Trial:
     def _disagreement(self) -> str | None:
         reference, bound = self._reference, error_bound(self.problem)
         found = self._results_at(reference.positions)
-        errors = np.abs(found - reference.expected) / reference.magnitude
+        rounding = 0.5 if self.problem.result in ("int8", "uint8") else 0.0
+        errors = np.maximum(0, np.abs(found - reference.expected) - rounding) / reference.magnitude
         worst = int(errors.argmax())
         self.error = float(errors[worst])
         if self.error <= bound:
             return None
         where = tuple(int(axis[worst]) for axis in reference.index)
         return (
-            f"disagrees with float64 at {where}: {found[worst]:.6g} for "
-            f"{reference.expected[worst]:.6g}, beyond the bound of {bound:.2g}"
+            f"disagrees with float64 at {where}: {found[worst]:.10g} for "
+            f"{reference.expected[worst]:.10g}, beyond the bound of {bound:.2g}"
         )
 
     def _guarded(self, size: int, shift: int = 0) -> guards.Guarded:
@@ -247,7 +269,7 @@ class Trial:
         return guards.on_device(self.backend, size, self._limit, shift)
 
     def _operand(self, pattern: Pattern, aligned: bool = False) -> Array:
-        start = _MARGIN + (0 if aligned else self._shift)
+        start = _MARGIN + (0 if aligned or self.problem.aligned else pattern.stored.itemsize)
         end = start + prod(pattern.shape) * pattern.stored.itemsize
         flat = self.backend.empty((end + _MARGIN,), _BYTE)[start:end].view(pattern.stored.dtype)
         self._fill(flat, pattern)

@@ -83,7 +83,8 @@ class Parameters(NamedTuple):
 def applies(problem: Problem) -> bool:
     # oneDNN has no float64 on the CPU, and counts elements of one sample in 32 bits.
     small = max(prod(shape[1:]) for shape in problem.shapes) < 2**28
-    return problem.dtype != "float64" and not problem.flip and len(problem.x) > 2 and small
+    has_dtype = problem.dtype in ("float16", "bfloat16", "float32")
+    return has_dtype and not problem.flip and len(problem.x) > 2 and small
 
 
 def implementations(

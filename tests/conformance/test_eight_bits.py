@@ -1,0 +1,142 @@
+"""Convolutions in 8 bits: every candidate is exact on integers, and rounds as ONNX does."""
+
+import pickle
+
+import numpy as np
+import pytest
+
+import convtune as ct
+from convtune import backends
+from convtune.cache.tiers import open_store
+from convtune.core.dtypes import FP8, numpy_dtype
+from convtune.tuning.select.selection import Query
+from convtune.tuning.tuner import tuner
+from tests import devices
+from tests.eight_bits import Layer, random_layer
+from tests.reference import Geometry
+from tests.support import Case
+
+SAME = Geometry.plain(2, 1)
+RESIDUAL = Layer(
+    Case(
+        "forward", (2, 32, 9, 7), (48, 32, 3, 3), SAME, "int8", "NHWC", 1, 0.7, True, "relu", True
+    ),
+    "int8",
+)
+
+
+@pytest.fixture
+def device():
+    return devices.Cpu()
+
+
+@pytest.fixture
+def check_every_candidate(device, monkeypatch):
+    def check(layer):
+        with device.backend.active():
+            names = [c.name for c in device.backend.candidates(layer.problem, "normal", 2**40)]
+        assert names
+        for name in names:
+            tuner.reset()  # a frozen layer takes no algorithm, so the tuner's choice is forced
+            monkeypatch.setattr(tuner, "select", lambda *query, n=name: Query(*query).forced(n))
+            layer.assert_right(layer.run(device)[1], f"{name} on {layer}")
+
+    return check
+
+
+@pytest.mark.parametrize("seed", range(72))
+def test_random_layers(check_every_candidate, seed):
+    check_every_candidate(random_layer(seed))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "zero_point", "channels"),
+    [("int8", 0, 131071), ("int8", 127, 65793), ("uint8", 0, 65793), ("uint8", 128, 131071)],
+)
+def test_the_longest_sums_are_exact_and_longer_ones_are_refused(
+    check_every_candidate, device, dtype, zero_point, channels
+):
+    def layer(count):
+        case = Case("forward", (1, count, 1, 2), (2, count, 1, 1), Geometry.plain(2), dtype, "NHWC")
+        return Layer(case, "int32", zero_point, values="end")
+
+    check_every_candidate(layer(channels))
+    x, w = (device.array(np.zeros((1, channels + 1, 1), kind)) for kind in (dtype, "int8"))
+    with pytest.raises(ct.ArgumentError, match=f"could pass int32; at most {channels:,} are"):
+        ct.conv_forward(x, w, x_zero_point=zero_point)
+
+
+@pytest.mark.parametrize("zero_point", [0, 1, -3])
+def test_ties_go_to_even_before_the_zero_point_is_added(device, zero_point):
+    x = np.zeros((1, 16, 1, 256), "int8")
+    x[0, 0, 0] = np.arange(-128, 128)
+    w = np.zeros((16, 16, 1, 1), "int8")
+    w[:, 0] = 3
+    x, w = (device.in_order(array, "NHWC") for array in (x, w))
+    options = {"alpha": 0.5, "dtype": "int8", "y_zero_point": zero_point}
+    expected = [min(127, max(-128, round(1.5 * n) + zero_point)) for n in range(-128, 128)]
+    for measured in ct.plan_forward(x, w, **options).measurements:
+        y = ct.plan_forward(x, w, algorithm=measured.algorithm, **options)(x, w)
+        assert device.host(y)[0, 5, 0].tolist() == expected
+
+
+def test_float8_saturates_and_keeps_nan(device):
+    x = np.zeros((1, 16, 1, 4), "float32")
+    x[0, 0, 0] = 448, -448, np.nan, 2**-9
+    x, w = (a.astype(numpy_dtype(FP8)) for a in (x, np.full((16, 16, 1, 1), 2)))
+    y = ct.conv_forward(device.in_order(x, "NHWC"), device.in_order(w, "NHWC"), dtype=FP8)
+    found = device.host(y).astype("float32")[0, 3, 0]
+    np.testing.assert_array_equal(found, [448, -448, np.nan, 2**-8])
+
+
+@pytest.mark.parametrize("seed", range(72, 96))
+def test_the_tuner_rejects_no_honest_candidate(device, cache_dir, seed):
+    layer = random_layer(seed)
+    layer.assert_right(layer.run(device)[1])
+    (entry,) = open_store(str(cache_dir)).entries()
+    assert entry.rejections == ()
+
+
+def test_one_search_serves_every_zero_point(device, quick_searches, restart):
+    sources = []
+    for x_zero_point, y_zero_point in ((5, 0), (-128, -7), (0, 0)):
+        restart()
+        layer = RESIDUAL._replace(x_zero_point=x_zero_point, y_zero_point=y_zero_point)
+        plan, found = layer.run(device)
+        layer.assert_right(found)
+        sources.append(plan.source)
+    assert sources == ["tuned", "cache", "tuned"]  # without one in x, a GPU needs no copy
+
+
+def test_a_frozen_layer_is_pickled_and_takes_either_sign_of_x(device, quick_searches):
+    signed = RESIDUAL._replace(x_zero_point=9, y_zero_point=-100, frozen=True)
+    layer = pickle.loads(pickle.dumps(signed.run(device)[0]))
+    for each in (signed, signed._replace(case=signed.case._replace(dtype="uint8"))):
+        x, _, z = (device.in_order(array, "NHWC") for array in each.data()[:3])
+        each.assert_right(device.host(layer(x, z)))
+        assert layer(x, z, out=z) is z
+        each.assert_right(device.host(z))
+
+
+@pytest.mark.parametrize(("dtype", "result"), [("uint8", "int8"), (FP8, "bfloat16")])
+def test_views_and_empty_arrays(device, quick_searches, dtype, result):
+    case = RESIDUAL.case._replace(dtype=dtype, beta=0.0)
+    layer = Layer(case, result, 3 * (dtype != FP8), -5 * (dtype != FP8))
+    x, w, z, bias, alpha = layer.data()
+    options = {"bias": device.array(bias), "alpha": device.array(alpha), "activation": "relu"}
+    options |= {"dtype": result, "x_zero_point": layer[2], "y_zero_point": layer[3], "padding": 1}
+    out = device.array(np.repeat(z, 2, 3))[..., ::2]
+    ct.conv_forward(device.array(x[..., ::-1])[..., ::-1], device.array(w), out=out, **options)
+    layer.assert_right(device.host(out))
+    layer.assert_right(device.host(ct.conv_forward(*map(device.misaligned, (x, w)), **options)))
+    y = device.host(ct.conv_forward(device.array(x[:, :0]), device.array(w[:, :0]), **options))
+    only_bias = np.maximum(bias, 0) if dtype == FP8 else np.rint(np.maximum(bias, 0)) - 5
+    np.testing.assert_array_equal(y.astype("float32")[1, :, 2, 3], only_bias)
+    assert ct.conv_forward(device.array(x[:0]), device.array(w), **options).dtype.name == result
+
+
+def test_a_batch_is_widened_in_parts():
+    case = Case("forward", (6, 4, 200, 200), (4, 4, 1, 3), Geometry.plain(2), "uint8", "NHWC", 2, 1)
+    layer = Layer(case, "uint8", 7, 100)
+    assert backends.host().build(layer.problem, "tap").workspace < 5 * sum(layer.problem.sizes)
+    layer.assert_right(layer.run(devices.Cpu(), "tap")[1])
