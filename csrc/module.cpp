@@ -3,6 +3,10 @@
 #include "python/matrices.h"
 #include "python/xla.h"
 
+#if defined __aarch64__ && defined __linux__
+#include <sys/auxv.h>
+#endif
+
 #include "base/caches.h"
 #include "base/parallel.h"
 
@@ -13,6 +17,16 @@
 #undef BUILD_IN
 
 namespace {
+
+[[maybe_unused]] bool has_arm_dot_product() {
+#if defined __aarch64__ && defined __linux__
+    return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#elif defined __aarch64__ && defined __APPLE__
+    return true;
+#else
+    return false;
+#endif
+}
 
 PyObject* fields_of(const Build& build, bool runs) {
     PyObject *capsule = capsule_of(build), *methods = PyList_New(0);

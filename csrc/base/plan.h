@@ -21,6 +21,11 @@ constexpr const char* FUNCTION_NAMES[] = {
     "identity", "relu",  "sigmoid",   "tanh",       "elu",        "gelu",
     "silu",     "relu6", "hardswish", "leaky_relu", "hardsigmoid"};
 
+// How an array of an 8-bit convolution holds its numbers.
+enum class Storage { SIGNED, UNSIGNED, SUMS, FLOAT };
+constexpr const char* STORAGE_NAMES[] = {"int8", "uint8", "int32", "float32"};
+INLINE Index bytes_of(Storage storage) { return storage >= Storage::SUMS ? 4 : 1; }
+
 struct Task {
     Pass pass;
     Index groups, channels, filters;  // of x and of y, in one group
@@ -33,6 +38,8 @@ struct Task {
     double slope;
     Index pool;    // the threads that calls may use, of which a schedule may take fewer
     bool checked;  // false only in tests and benchmarks of Winograd's and the FFT's own checks
+    Storage x_storage, y_storage;  // these four are only for the 8-bit builds
+    Index x_zero_point, y_zero_point;
 
     INLINE bool transposed() const { return pass == BACKWARD_DATA; }
     INLINE Index taps() const { return kernel[1] * kernel[2] * kernel[3]; }

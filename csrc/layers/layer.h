@@ -25,6 +25,13 @@ struct Sampling {
     double scale, offset;                     // upsampling reads at scale * (position + offset)
 };
 
+// In an 8-bit build, an element stands for (element - zero_point) * scale.
+struct Coding {
+    Storage storage;
+    double scale;
+    Index zero_point, low, high;  // a result saturates at the last two
+};
+
 constexpr Index MOST_PIECES = 32;
 
 struct Layer {
@@ -40,5 +47,6 @@ struct Layer {
     Index groups;
     Piece pieces[MOST_PIECES];  // a map reads these in place of x. A null one ends them
     Sampling axes[AXES - 1];
+    Coding codings[3];  // of x, z and y
     Index threads;
 };

@@ -7,7 +7,7 @@
 #include "python/launches.h"
 
 // The objects are a `Task` of task.py and a `Context` of compiled/library.py.
-inline Task read_task(Reader& reader, PyObject* geometry, PyObject* context) {
+inline Task read_task(Reader& reader, const Build& build, PyObject* geometry, PyObject* context) {
     Task task{};
     reader.field(geometry, "pass_", task.pass, PASS_NAMES);
     reader.field(geometry, "groups", task.groups);
@@ -27,6 +27,11 @@ inline Task read_task(Reader& reader, PyObject* geometry, PyObject* context) {
     reader.field(context, "slope", task.slope);
     reader.field(context, "pool", task.pool);
     reader.field(context, "checked", task.checked);
+    if (std::strcmp(build.dtype, "int8")) return task;
+    reader.field(geometry, "stored", task.x_storage, STORAGE_NAMES);
+    reader.field(geometry, "result", task.y_storage, STORAGE_NAMES);
+    reader.field(geometry, "x_zero_point", task.x_zero_point);
+    reader.field(geometry, "y_zero_point", task.y_zero_point);
     return task;
 }
 
@@ -55,12 +60,12 @@ inline PyObject* list_offers(PyObject* self, PyObject* const* given, Py_ssize_t 
     Index splits[Divisions::MOST][2] = {};
     bool exhaustive;
     if (!reader.arguments(given, count, geometry, context, splits, exhaustive)) return nullptr;
-    const Task task = read_task(reader, geometry, context);
+    const Build& build = inside<Build>(self);
+    const Task task = read_task(reader, build, geometry, context);
     if (reader.failed) return nullptr;
     Divisions divisions{};
     for (auto [positions, channels] : splits)
         if (positions) divisions.list[divisions.count++] = {positions, channels};
-    const Build& build = inside<Build>(self);
     PyObject* list = PyList_New(0);
     for (const Method* method = build.methods; method < build.methods_end; method++) {
         Offers offers(*method, task, divisions, exhaustive);
@@ -126,10 +131,10 @@ inline PyObject* make_plan(PyObject* self, PyObject* const* given, Py_ssize_t co
     Reader reader;
     PyObject *geometry, *context, *name, *fields;
     if (!reader.arguments(given, count, geometry, context, name, fields)) return nullptr;
-    const Task task = read_task(reader, geometry, context);
+    const Build& build = inside<Build>(self);
+    const Task task = read_task(reader, build, geometry, context);
     const Schedule schedule = read_schedule(reader, fields);
     if (reader.failed) return nullptr;
-    const Build& build = inside<Build>(self);
     auto is_named = [&](const Method& method) { return Reader::is(name, method.name); };
     const Method* method = std::find_if(build.methods, build.methods_end, is_named);
     if (method == build.methods_end) return PyUnicode_FromString(DOES_NOT_APPLY);

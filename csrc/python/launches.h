@@ -46,8 +46,16 @@ inline void read_sampling(Reader& reader, PyObject* fields, Sampling& axis) {
     reader.field(fields, "offset", axis.offset);
 }
 
+inline void read_coding(Reader& reader, PyObject* fields, Coding& coding) {
+    reader.field(fields, "dtype", coding.storage, STORAGE_NAMES);
+    reader.field(fields, "scale", coding.scale);
+    reader.field(fields, "zero_point", coding.zero_point);
+    reader.field(fields, "low", coding.low);
+    reader.field(fields, "high", coding.high);
+}
+
 inline void read_layer(Reader& reader, PyObject* fields, Layer& layer) {
-    PyObject *pieces[MOST_PIECES] = {}, *axes[AXES - 1] = {};
+    PyObject *pieces[MOST_PIECES] = {}, *axes[AXES - 1] = {}, *codings[3] = {};
     reader.field(fields, "routine", layer.routine, ROUTINE_NAMES);
     reader.field(fields, "samples", layer.samples);
     reader.field(fields, "positions", layer.positions);
@@ -65,6 +73,9 @@ inline void read_layer(Reader& reader, PyObject* fields, Layer& layer) {
     reader.field(fields, "groups", layer.groups);
     reader.field(fields, "pieces", pieces);
     reader.field(fields, "axes", axes);
+    reader.field(fields, "codings", codings);
+    for (Index at = 0; at < 3 && codings[at]; at++)
+        read_coding(reader, codings[at], layer.codings[at]);
     for (Index at = 0; at < MOST_PIECES && pieces[at]; at++) {
         reader.field(pieces[at], "data", layer.pieces[at].data);
         reader.field(pieces[at], "first", layer.pieces[at].first);

@@ -1,4 +1,4 @@
-// The instructions of AVX-512 and AVX512-BF16 that the kernels name, for a CPU with only AVX2.
+// The instructions of AVX-512, AVX512-BF16 and VNNI that the kernels name, on AVX2.
 //
 // The compiler splits all other arithmetic on wide vectors by itself. Masked loads and stores go
 // element by element here, so the address sanitizer sees them.
@@ -85,9 +85,23 @@ EMULATED Halves to_bfloat16(Wide value) {
     return __builtin_convertvector(value.whole, Halves);
 }
 
+// Each lane adds four products of an unsigned byte of x and a signed byte of w, and wraps around.
+template <class Whole>
+EMULATED Whole dot_of_bytes(Whole sum, Whole x, Whole w) {
+    std::uint32_t lanes[sizeof sum / 4];
+    std::memcpy(lanes, &sum, sizeof sum);
+    EACH_OF(sizeof sum) lanes[i / 4] += ((const std::uint8_t*)&x)[i] * ((const signed char*)&w)[i];
+    return std::memcpy(&sum, lanes, sizeof sum), sum;
+}
+
+template <class Byte>
+EMULATED Bits extended(__m128i bytes) { return LANEWISE(Bits, ((const Byte*)&bytes)[i]); }
+
 }  // namespace emulated
 
+#ifndef __AVXVNNI__
 #define __AVX512F__ 1
+#endif
 #define asm(...)  // no register holds so wide a vector
 
 #undef _mm512_cvtps_ph
@@ -112,3 +126,7 @@ EMULATED Halves to_bfloat16(Wide value) {
 #define _mm512_cvtps_ph(value, rounding) (__m256i) emulated::to_float16(value)
 #define _mm512_cvtneps_pbh(value) emulated::to_bfloat16(WIDE(value))
 #define _mm512_dpbf16_ps(sum, a, b) (__m512) emulated::dot(WIDE(sum), WIDE(a), WIDE(b))
+#define _mm512_cvtepi8_epi32 emulated::extended<signed char>
+#define _mm512_cvtepu8_epi32 emulated::extended<unsigned char>
+#define _mm512_dpbusd_epi32 emulated::dot_of_bytes
+#define _mm256_dpbusd_avx_epi32 emulated::dot_of_bytes

@@ -3,7 +3,7 @@
     python -m tests.stress.rebuilt [--sanitize] [--own-threads] [-k WORDS] SET_DTYPE ...
 
 A build is named as in csrc/CMakeLists.txt, such as portable_float32 or avx512bf16_bfloat16. A CPU
-without AVX-512 runs those builds on emulated_avx512.h. It needs cmake and ninja.
+without AVX-512 or VNNI runs those builds on emulated_avx512.h. It needs cmake and ninja.
 
 The sanitizers see neither masked loads and stores nor a step from one buffer of a workspace into
 the next: guard pages and wrong results show those.
@@ -34,7 +34,7 @@ _UNSANITIZED = ("fork", "pool", "more_channels_than_a_panel", "freed")
 def compiled(name, folder, sanitize, own_threads):
     """Build an extension that has only one build, and return its path."""
     native = {f"{build.instructions}_{build.dtype}" for build in BUILDS}
-    emulated = name.startswith("avx512") and name not in native
+    emulated = name.startswith(("avx512", "avxvnni")) and name not in native
     print(name + ", emulated" * emulated, flush=True)
     settings = {
         "CONVTUNE_BUILDS": f"^{name}$",

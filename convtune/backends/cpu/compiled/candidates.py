@@ -99,9 +99,17 @@ def _safe(function: Callable[..., None], schedule: Schedule) -> Callable[..., No
     return function if schedule.threads == 1 else partial(openmp.where_safe, function)
 
 
+def _kernels_for(problem: Problem) -> Build | None:
+    """One build serves int8 and uint8. It writes no floats of 16 bits."""
+    if problem.is_integer and problem.result not in ("float16", "bfloat16"):
+        return library.load("int8")
+    return None if problem.result else library.load(problem.dtype)
+
+
 def build(problem: Problem, name: str, threads: int) -> PlannedCandidate:
-    if (kernels := library.load(problem.dtype)) is None:
-        raise UnsupportedError(f"this installation has no compiled kernels for {problem.dtype}")
+    if (kernels := _kernels_for(problem)) is None:
+        dtypes = " to ".join(filter(None, (problem.dtype, problem.result)))
+        raise UnsupportedError(f"this installation has no compiled kernels for {dtypes}")
     schedule, task = Schedule.parse(name), task_of(problem)
     if schedule.threads > threads:
         raise UnsupportedError(f"{name!r} needs more than the {threads} threads in use")
@@ -111,7 +119,7 @@ def build(problem: Problem, name: str, threads: int) -> PlannedCandidate:
 
 
 def offers(problem: Problem, effort: str, threads: int) -> list[cost.Offer]:
-    kernels = library.load(problem.dtype)
+    kernels = _kernels_for(problem)
     if kernels is None or not countable(task := task_of(problem)):
         return []
     context, in_network = _context(problem, threads), problem.frozen and task.channels_last

@@ -31,6 +31,16 @@ class Sampling(NamedTuple):
     offset: float = 0.0
 
 
+class Coding(NamedTuple):
+    """An element of an 8-bit kernel's array stands for ``(element - zero_point) * scale``."""
+
+    dtype: str = "float32"
+    scale: float = 1.0
+    zero_point: int = 0
+    low: int = 0  # a result saturates at these
+    high: int = 0
+
+
 class Kernel(NamedTuple):
     """A call of a kernel between convolutions. csrc/layers/layer.h explains the fields."""
 
@@ -51,9 +61,10 @@ class Kernel(NamedTuple):
     groups: int = 1
     pieces: tuple[Piece, ...] = ()
     axes: tuple[Sampling, ...] = ()
+    codings: tuple[Coding, ...] = ()
 
     def bound(self, dtype: str, threads: int) -> Launch:
-        build = library.load(dtype)
+        build = library.load("int8" if self.codings else dtype)
         assert build and build.layer
         return build.layer(self, threads)
 
