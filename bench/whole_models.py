@@ -71,30 +71,36 @@ def exported(model: nn.Module, x: Tensor) -> bytes:
     return file.getvalue()
 
 
-def with_onnxruntime(model: nn.Module, x: Tensor) -> Call:
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # it is read on import
-    import onnxruntime
+def in_engine(engine: str, file: bytes, x: Tensor, precision: str = "f32") -> Call:
+    """Return a call of an ONNX file. Only OpenVINO takes a precision."""
+    threads, feed = torch.get_num_threads(), {"x": x.numpy()}
+    if engine == "onnxruntime":
+        os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # it is read on import
+        import onnxruntime
 
-    onnxruntime.disable_telemetry_events()
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    session = onnxruntime.InferenceSession(exported(model, x), options, ["CPUExecutionProvider"])
-    feed = {"x": x.numpy()}
-    return lambda: session.run(None, feed)[0]
-
-
-def with_openvino(model: nn.Module, x: Tensor) -> Call:
+        onnxruntime.disable_telemetry_events()
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = threads, 3
+        session = onnxruntime.InferenceSession(file, options, ["CPUExecutionProvider"])
+        return lambda: session.run(None, feed)[0]
     if importlib.util.find_spec("openvino_telemetry"):
         raise SystemExit("run 'pip uninstall openvino-telemetry' first")
     import openvino
 
-    core, threads = openvino.Core(), torch.get_num_threads()
+    core = openvino.Core()
+    config = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": precision}
+    request = core.compile_model(core.read_model(file), "CPU", config).create_infer_request()
+    return lambda: request.infer([feed["x"]], share_inputs=True, share_outputs=True)[0]
+
+
+def with_onnxruntime(model: nn.Module, x: Tensor) -> Call:
+    return in_engine("onnxruntime", exported(model, x), x)
+
+
+def with_openvino(model: nn.Module, x: Tensor) -> Call:
     precision = "bf16" if x.dtype == torch.bfloat16 else "f32"
     model, x = copy.deepcopy(model).float(), x.float()  # OpenVINO lowers a float32 model itself
-    config = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": precision}
-    compiled = core.compile_model(core.read_model(exported(model, x)), "CPU", config)
-    request, feed = compiled.create_infer_request(), [x.numpy()]
-    return lambda: request.infer(feed, share_inputs=True, share_outputs=True)[0]
+    return in_engine("openvino", exported(model, x), x, precision)
 
 
 def with_pytorch(model: nn.Module, x: Tensor) -> Call:

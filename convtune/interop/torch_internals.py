@@ -173,6 +173,11 @@ def operator_path(target: Any) -> str:
     return str(target) if isinstance(target, torch._ops.OpOverload) else ""
 
 
+def define_quantizing_operators() -> None:
+    """PyTorch has the operators of torchao's quantized graphs, but defines them only on demand."""
+    import torch.ao.quantization.fx._decomposed  # noqa: F401
+
+
 def parameters(operator: Any) -> dict[str, Any]:
     """Return an operator's parameters in order, each with its default."""
     return {argument.name: argument.default_value for argument in operator._schema.arguments}

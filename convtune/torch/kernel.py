@@ -70,15 +70,16 @@ class TensorPlan(CallPlan):
         """``index`` is the GPU's, or None. Further arguments serve only as a look-up's key."""
         settings, shape, pass_ = flags.settings(), tuple(problem.shapes[2]), problem.pass_
         strides = dense_strides(shape, order)
+        result = self.result_dtype = getattr(torch, problem.result) if problem.result else dtype
         memory: Memory
         backend: Backend
         if index is None:
             backend = backends.host(settings.threads or torch.get_num_threads())
             memory = backends.host(1)
-            empty = partial(torch_internals.empty_on_cpu, shape, strides, dtype)
+            empty = partial(torch_internals.empty_on_cpu, shape, strides, result)
         else:
             backend, memory = backends.gpus().backends[index], tensors.CudaMemory(device, index)
-            empty = partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+            empty = partial(torch.empty_strided, shape, strides, dtype=result, device=device)
             tf32 = backend.has_tf32 and flags.tf32_for("conv", settings)
             problem = problem._replace(tf32=tf32).canonical()
         call = Call(backend, problem, NCHW, True, tensors.dtype_of(dtype), NAMES[pass_])
@@ -89,13 +90,14 @@ class TensorPlan(CallPlan):
         """The slower branch, which runs the candidate on NumPy or CuPy views of dense tensors."""
         first, second, bias, z, out, alpha, beta = given
         result: Tensor = self.new_result() if out is None else out
-        problem, dtype = self.call.problem, self.call.dtype
+        problem, dtypes = self.call.problem, map(self.call.dtype_at, (0, 1, 2, 3, 2))
         shapes = list(map(problem.in_memory, problem.shapes))
         shapes += [problem.shapes[2][1:2], shapes[2]]  # of the bias and of z
+        arrays = first, second, result, bias, z
         with tensors.Loan(first).active():
             views: list[Any] = [
                 tensors.dense_view(value, shape, dtype) if isinstance(value, Tensor) else value
-                for value, shape in zip((first, second, result, bias, z), shapes, strict=True)
+                for value, shape, dtype in zip(arrays, shapes, dtypes, strict=True)
             ]
             if problem.epilogue.scales:
                 alpha = tensors.as_array(alpha, "alpha")

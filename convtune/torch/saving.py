@@ -127,6 +127,8 @@ class _Reader(pickle.Unpickler):
 
 
 def _operator(path: str) -> Any:
+    if path.startswith("quantized_decomposed."):
+        torch_internals.define_quantizing_operators()
     try:
         return functools.reduce(getattr, path.split("."), torch.ops)
     except AttributeError:

@@ -12,6 +12,7 @@ from convtune.torch.capture import nests
 # Of a result's largest value, in units of its dtype's epsilon.
 _ROUNDING = {2: 4, 4: 256, 8: 4096}  # by the bytes of a real number
 _SUMS = "convolution", "mm", "addmm", "bmm"
+_OF_A_STEP = 0.05  # how much a value is disturbed before it is quantized
 
 Results = dict[str, Any]  # a call's result, and its arguments afterwards, by name
 
@@ -73,6 +74,10 @@ class Rounding(TorchDispatchMode):
         self._sign, self._generator = sign, torch.Generator().manual_seed(0)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.__name__.startswith("quantize_per_tensor"):
+            # Rounding moves few values to the next step, so in a small model it may move none.
+            noise = torch.randn(args[0].shape, generator=self._generator, device="cpu")
+            args = args[0] + noise.to(args[0]) * (self._sign * _OF_A_STEP * args[1]), *args[1:]
         y = func(*args, **(kwargs or {}))
         if func.__name__.partition(".")[0] not in _SUMS or not y.is_floating_point():
             return y

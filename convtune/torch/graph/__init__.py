@@ -7,5 +7,5 @@ channels-last results, so ``layout`` restores PyTorch's order wherever that coul
 ``buffers`` decides which memory is used again, ``queueing`` lets consecutive steps run from
 compiled code, and ``program`` runs the new graph. ``constants`` computes what frozen weights
 decide, ``live`` has what changing weights need, and ``cuda_graphs`` replays ``optimize``'s program
-on a GPU.
+on a GPU. ``quantized`` makes the steps of a graph in 8 bits.
 """

@@ -69,5 +69,6 @@ class Constants:
 
 def _is_pure(node: Node) -> bool:
     is_random = has_tag(node, torch.Tag.nondeterministic_seeded)
-    is_known = bool(operator_name(node)) or node.target is operator.getitem
+    quantizes = torch_internals.operator_name(node.target).startswith("quantized_decomposed::")
+    is_known = bool(operator_name(node)) or quantizes or node.target is operator.getitem
     return is_known and not (is_random or torch_internals.writes_arguments(node.target))

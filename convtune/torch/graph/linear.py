@@ -50,7 +50,8 @@ class LinearStep(Step):
 
     def _convolve(self, run: Run, x: Tensor, z: Any, *weights: Any) -> Tensor:
         if x.numel() == 0:
-            return x.new_empty(*x.shape[:-1], len(self.weight))
+            run.flush()
+            return self._in_pytorch(x, self.weight, self._bias, z, self._scales)
         return super()._convolve(run, x, z)
 
     def _in_pytorch(self, x: Tensor, w: Tensor, bias: Any, z: Any, scales: Any) -> Tensor:
@@ -70,9 +71,9 @@ class LinearStep(Step):
 
 class _UntunedPlan(TensorPlan):
     def __init__(self, problem: Problem, shape: Shape, *_: Any) -> None:
-        super().__init__(problem, NHWC, torch.float32, torch.device("cpu"), None)
+        super().__init__(problem, NHWC, getattr(torch, problem.dtype), torch.device("cpu"), None)
         query = Query(self.call.backend, self.call.tuned, flags.settings())
         selection = query.by_heuristic(frozenset())
         self._choose = lambda: selection
         strides = dense_strides(shape, NCHW)
-        self.new_result = partial(torch_internals.empty_on_cpu, shape, strides, torch.float32)
+        self.new_result = partial(torch_internals.empty_on_cpu, shape, strides, self.result_dtype)

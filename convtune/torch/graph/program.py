@@ -13,6 +13,8 @@ from convtune.torch.graph import between, buffers, layout, live, queueing
 from convtune.torch.graph.constants import Constants, Filters
 from convtune.torch.graph.fusion import fuse
 from convtune.torch.graph.nodes import function_of
+from convtune.torch.graph.quantized import between as quantized_between
+from convtune.torch.graph.quantized import convolution as quantized_layers
 from convtune.torch.graph.run import Queue, Run
 from convtune.torch.kernel import TensorPlan
 from convtune.torch.operators import PLAIN
@@ -28,9 +30,12 @@ class Program:
         with graph.inserting_before():
             run = graph.placeholder("convtune_run")
         between.simplify_prelu(graph, weights)
+        quantized_layers.fuse(graph, weights, run)
         fuse(graph, weights, run)
         live.choose_orders(graph)
         self.steps = [node.meta["step"] for node in graph.nodes if "step" in node.meta]
+        _prune(graph)
+        quantized_between.fuse(graph, weights, run)
         _prune(graph)
         between.fuse(graph, weights, run)
         _prune(graph)

@@ -25,6 +25,8 @@ from convtune.interop import torch_internals
 from convtune.torch.kernel import TensorPlan
 from convtune.tuning.select.selection import Selection
 
+_BUILDS = {torch.float32: "float32", torch.int8: "int8", torch.uint8: "int8"}  # that transpose
+
 
 class Prepared(NamedTuple):
     """What a step needs for inputs of one shape."""
@@ -105,7 +107,7 @@ class Run:
         if alignment == 1 and _can_transpose(tensor, strides):
             rows = rows_of(tensor)
             kernel = Kernel("transpose", *rows, copy.data_ptr(), rows[2], tensor.data_ptr())
-            self.enqueue(kernel.bound("float32", self.threads), tensor, copy)
+            self.enqueue(kernel.bound(_BUILDS[tensor.dtype], self.threads), tensor, copy)
             return copy
         if alignment == 1:
             self.flush()
@@ -145,9 +147,14 @@ def rows_of(x: Tensor) -> tuple[int, int, int]:
 
 def _can_transpose(tensor: Tensor, strides: Shape) -> bool:
     """Tell whether the compiled kernel can make a copy: from channels-first to channels-last."""
-    is_plain = tensor.dtype == torch.float32 and tensor.is_contiguous() and not tensor.is_neg()
-    is_last = len(strides) > 2 and strides[1] == 1 and strides[-1] == tensor.shape[1]
-    return is_plain and is_last and tensor.numel() > 0 and launches.has_layers("float32")
+    is_plain = tensor.dtype in _BUILDS and tensor.is_contiguous() and not tensor.is_neg()
+    is_last = (
+        tensor.numel() > 0
+        and len(strides) > 2
+        and strides[1] == 1
+        and strides[-1] == tensor.shape[1]
+    )
+    return is_plain and is_last and launches.has_layers(_BUILDS[tensor.dtype])
 
 
 def _memory(size: int) -> Array:

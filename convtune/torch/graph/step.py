@@ -46,7 +46,7 @@ class Step:
         self._filter: Any = frozen and frozen.filter
         self.weight: Any = frozen and frozen.weight
         self._bias = None if bias is None else bias.clone(memory_format=torch.contiguous_format)
-        self._scales = scales
+        self._scales, self._beta = scales, 1.0
         self._any_size: Problem | None = None  # a checked problem, from which the others follow
 
     def convolve(self, run: Run, x: Tensor, z: Tensor | None, *weights: Any) -> Tensor:
@@ -77,7 +77,7 @@ class Step:
         if second is None:
             second = run.dense(w, strides[1], alignment)
             bias = None if bias is None else run.dense(bias, (1,), alignment)
-        alpha, beta = 1.0 if scales is None else scales, 0.0 if z is None else 1.0
+        alpha, beta = 1.0 if scales is None else scales, 0.0 if z is None else self._beta
         if alignment == 1:  # on a CPU
             out = plan.new_result() if out is None else out
             given = x, second, bias, z, out, alpha, beta
@@ -100,7 +100,7 @@ class Step:
         plan, shape, strides = self._plan(run, x, problem, index)
         result = None
         if index is None and self.buffer is not None:
-            result = run.result_of(self, self.buffer, shape, strides[2], x.dtype)
+            result = run.result_of(self, self.buffer, shape, strides[2], plan.result_dtype)
         alignment = 1 if index is None else ALIGNMENT
         run.prepared[self] = Prepared(shapes, plan, strides, alignment, self.buffer, result)
         return run.prepared[self]
