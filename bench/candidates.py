@@ -1,7 +1,8 @@
 """Each candidate's notes, real error and times: ``python -m bench.candidates``.
 
 The error is the worst of the tuner's sample of elements, against float64. The times are the
-device's, with L2 cold, as the tuner takes them, and with L2 hot.
+device's, with L2 cold, as the tuner takes them, and with L2 hot. ``--eight-bits`` runs frozen
+layers of a quantized network instead, beside the same layer in bfloat16.
 """
 
 import argparse
@@ -18,6 +19,7 @@ import convtune as ct
 from bench.harness import Results, add_run_options, pick_device
 from convtune import backends
 from convtune.backends.base import Backend, Candidate
+from convtune.core.dtypes import FP8
 from convtune.core.problem import FORWARD, PASSES, Epilogue, Problem
 from convtune.core.units import format_time
 from convtune.errors import DeviceLostError, LaunchError, UnsupportedError
@@ -38,6 +40,7 @@ _FORMATS = (
 )
 _WORK = [(pass_, Epilogue()) for pass_ in PASSES]
 _WORK += [(FORWARD, Epilogue(bias=True, activation="silu"))]
+_EIGHT_BITS = (("int8", "int8"), ("uint8", "uint8"), (FP8, FP8), ("int8", "int32"))
 _WORKSPACE_LIMIT = 2**31
 _REPEATS = 3
 
@@ -50,14 +53,30 @@ def problems(batch: int, has_tf32: bool) -> list[tuple[str, Problem]]:
     for name, (dtype, order, tf32), (pass_, epilogue) in itertools.product(
         _LAYERS, _FORMATS, _WORK
     ):
-        channels, size, filters, kernel, groups = _LAYERS[name]
-        x, w = (batch, channels, size, size), (filters, channels // groups, kernel, kernel)
-        padding = ((kernel // 2, kernel // 2),) * 2
-        problem = Problem(pass_, x, w, dtype, order, padding, (1, 1), (1, 1), groups)
+        problem = _layer(name, batch)._replace(pass_=pass_, dtype=dtype, order=order)
         problem = problem._replace(epilogue=epilogue, tf32=tf32 and has_tf32)
         listed.append((name, problem.canonical()))
     random.Random(0).shuffle(listed)
     return listed
+
+
+def eight_bit_problems(backend: Backend, batch: int) -> list[tuple[str, Problem]]:
+    """Each layer's dtypes come together. int32 results show whether an engine's sums are exact."""
+    listed, scaled = [], Epilogue(bias=True, activation="relu", scales=True)
+    for name in ("3x3", "1x1", "depthwise", "long"):
+        for dtype, result in (("bfloat16", None), *_EIGHT_BITS):
+            problem = _layer(name, batch)._replace(dtype=dtype, result=result, frozen=True)
+            problem = problem._replace(epilogue=Epilogue() if result == "int32" else scaled)
+            if not backend.limitation(problem):
+                listed.append((name, problem._replace(x_zero_point=3 * (dtype == "uint8"))))
+    return listed
+
+
+def _layer(name: str, batch: int) -> Problem:
+    channels, size, filters, kernel, groups = {**_LAYERS, "long": (512, 7, 512, 3, 1)}[name]
+    x, w = (batch, channels, size, size), (filters, channels // groups, kernel, kernel)
+    padding = ((kernel // 2, kernel // 2),) * 2
+    return Problem(FORWARD, x, w, "float32", "NHWC", padding, (1, 1), (1, 1), groups)
 
 
 def _require_alive(backend: Backend, candidate: Candidate) -> None:
@@ -85,7 +104,10 @@ def figures(trial: Trial, candidate: Candidate) -> Row:
 def measure(backend: Backend, layer: str, problem: Problem) -> Row:
     with backend.active():
         start = time.perf_counter()
-        candidates = list(backend.candidates(problem, "normal", _WORKSPACE_LIMIT))
+        offers = list(backend.offers(problem, "normal", _WORKSPACE_LIMIT))
+        if problem.frozen:  # nearly all of these are compiled, at a second each
+            offers = list({offer.family: offer for offer in reversed(offers)}.values())
+        candidates = backend.built(offers, None)
         planning = time.perf_counter() - start
         trial = Trial(backend, problem, max(c.workspace for c in candidates), _WORKSPACE_LIMIT)
         rows = [figures(trial, candidate) for candidate in candidates]
@@ -93,7 +115,7 @@ def measure(backend: Backend, layer: str, problem: Problem) -> Row:
         "layer": layer,
         "pass": problem.pass_,
         "problem": problem.key,
-        "dtype": "tf32" if problem.tf32 else problem.dtype,
+        "dtype": "tf32" if problem.tf32 else "->".join(dict.fromkeys(problem.dtypes[::2])),
         "bound": error_bound(problem),
         "planning_seconds": planning,
         "candidates": rows,
@@ -111,7 +133,7 @@ def _faulty(row: Row) -> list[Row]:
 def print_row(row: Row) -> None:
     best = min((found["cold_seconds"] for found in _timed(row)), default=None)
     print(
-        f"{row['layer']:10}{row['pass']:16}{row['dtype']:9}{len(row['candidates']):3} candidates "
+        f"{row['layer']:10}{row['pass']:16}{row['dtype']:14}{len(row['candidates']):3} candidates "
         f"in {format_time(row['planning_seconds'])}, the best {best and format_time(best)}"
     )
     for found in _faulty(row):
@@ -146,15 +168,16 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add_run_options(parser)
     parser.add_argument("--batch", type=int, default=32)
+    parser.add_argument("--eight-bits", action="store_true")
     parser.add_argument("--cache-dir", default="off", help="for the compiled plans")
     options = parser.parse_args()
     device = pick_device(options.device)
     ct.configure(cache_dir=options.cache_dir)
     backend, results = backends.by_name(device), Results(options.output, device, vars(options))
-    todo = [
-        (str(problem), partial(measure, backend, layer, problem))
-        for layer, problem in problems(options.batch, backend.has_tf32)
-    ]
+    listed = problems(options.batch, backend.has_tf32)
+    if options.eight_bits:
+        listed = eight_bit_problems(backend, options.batch)
+    todo = [(str(problem), partial(measure, backend, name, problem)) for name, problem in listed]
     results.gather(todo, print_row)
     print(*summary(results.rows), sep="\n")
     return results.status(wrong=any(map(_faulty, results.rows)))

@@ -82,6 +82,7 @@ def steps(device: str, cache: Path, folder: Path, workloads: list[Path]) -> list
         benchmark("main_job", 195, *cached),
         tests(folder),
         benchmark("candidates", 50, *cached),
+        benchmark("candidates", 50, "--eight-bits", *cached)._replace(name="eight_bits"),
         benchmark("targets", 80, *workloads, *cached),
         models("models", 60, "resnet50_bfloat16", "optimize", "pytorch"),
         models("inductor", 70, "resnet50_bfloat16", "optimize", "inductor"),

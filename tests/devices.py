@@ -84,10 +84,11 @@ class Real(Cpu):
         self.cupy, self.array_type = cupy, cupy.ndarray
 
     def array(self, values):
-        return self.cupy.asarray(np.array(values, order="C"))
+        return self.backend.upload(np.array(values, order="C"))
 
     def host(self, array):
-        return array.get()
+        assert isinstance(array, self.array_type)
+        return self.backend.download(array)
 
     def broadcast_to(self, array, shape):
         return self.cupy.broadcast_to(array, shape)

@@ -129,6 +129,10 @@ class Backend(Device):
     def build(self, problem: Problem, name: str) -> Candidate:
         """Return the offer with this name, or raise ``UnsupportedError``."""
 
+    def limitation(self, problem: Problem) -> str | None:
+        """Return the likely cause, if one is known, of a problem's having no candidate."""
+        return None
+
     def neighbours(self, problem: Problem, candidate: Candidate) -> Iterator[Candidate]:
         """Yield the candidates that differ from ``candidate`` in a single parameter."""
         return iter(())

@@ -106,6 +106,10 @@ class Device(ABC):
         """Allocate an array that the caller of convtune never sees."""
         return self.empty(shape, dtype)
 
+    def typed(self, block: Array, dtype: np.dtype[Any]) -> Array:
+        """View an array of bytes in another dtype."""
+        return block.view(dtype)
+
     def zeros(self, shape: Shape, dtype: np.dtype[Any]) -> Array:
         """Return a temporary that is filled with zeros."""
         array = self.temporary(shape, dtype)
@@ -171,6 +175,11 @@ class Device(ABC):
     @abstractmethod
     def epilogue(self, problem: Problem, operands: Operands) -> None:
         """Write ``activation(alpha * first + beta * z + bias)``; ``first`` may be the result."""
+
+    def finish_without_sums(self, problem: Problem, operands: Operands) -> None:
+        """Like ``epilogue``, where every sum is zero. It also takes 8-bit problems."""
+        zeros = self.zeros(operands.result.shape, operands.result.dtype)
+        self.epilogue(problem, operands._replace(first=zeros))
 
     @abstractmethod
     def activation_gradient(

@@ -9,7 +9,7 @@ from convtune import backends, config, workloads
 from convtune.cache import exchange, tiers
 from convtune.cache.entry import Entry
 from convtune.cache.fit import resembles
-from convtune.core.dtypes import DTYPES
+from convtune.core.dtypes import DTYPES, EIGHT_BITS
 from convtune.errors import ArgumentError
 from convtune.warming.scheduling import shard_of
 from convtune.workloads.layer import CHECKS
@@ -17,7 +17,7 @@ from convtune.workloads.layer import CHECKS
 _WORKLOAD = "TOML, YAML, JSON, CSV, ONNX or recorded files, bundles, or networks such as resnet50."
 _DEVICE = "auto (the first GPU, else the CPU), cpu, cuda:N, or all (one process for each GPU)."
 _BATCH = "Batch sizes, such as 1,8 or 1-64, in place of the workload's."
-_DTYPE = f"One or more of {', '.join(DTYPES)}."
+_DTYPE = f"One or more of {', '.join([*DTYPES, *EIGHT_BITS])}."
 _PASSES = "One or more of forward, backward_data, backward_filter."
 _DIM = (
     "Values for a symbolic size of an ONNX model, such as height=224,256. "

@@ -25,6 +25,7 @@ def plan(
 ) -> None:
     """List cuDNN's candidates and their workspace for a GPU. Needs cuDNN, but no GPU."""
     from convtune.backends.cuda import diagnosis
+    from convtune.backends.cuda.cudnn import errata
     from convtune.backends.cuda.cudnn.models import offline_planner
 
     settings = config.current()
@@ -40,7 +41,10 @@ def plan(
         results.append(about | {"candidates": candidates, "unlisted": unlisted})
         title = f"{job.name}: {job.problem.pass_} {job.problem.brief}"
         if not candidates:
-            complain("error", f"cuDNN has no candidate on {gpu} for {title}")
+            cause = errata.limitation(planner.platform, job.problem)
+            complain(
+                "error", f"cuDNN has no candidate on {gpu} for {title}" + f": {cause}" * bool(cause)
+            )
         elif not as_json:
             say(title)
             print_table(["algorithm", "notes", "workspace"], map(_row, candidates), 1)

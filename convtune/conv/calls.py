@@ -180,7 +180,9 @@ def resolve(request: Request, arrays: Descriptions, allow_tf32: bool | None = No
     problem = problem._replace(
         tf32=bool(wanted) and first.backend.has_tf32 and problem.dtype == "float32",
         # A copy is always aligned, so only arrays that are used in place matter.
-        aligned=all(spec.aligned or not _dense(call, spec, at) for spec, at in used if spec),
+        # cuDNN's engines for 8 bits all need alignment, so there a misaligned array is copied.
+        aligned=bool(problem.result)
+        or all(spec.aligned or not _dense(call, spec, at) for spec, at in used if spec),
     )
     return _binding(call._replace(problem=problem), first, second, bias, z, out, *scales)
 

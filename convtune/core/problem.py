@@ -50,8 +50,6 @@ class Epilogue(NamedTuple):
 
 
 _PLAIN = Epilogue()
-# The zero points of x in a parsed key: as central as any but 0 and 128, which a GPU finds easier.
-_TYPICAL_ZERO_POINT = {"int8": -1, "uint8": 127}
 
 
 class Problem(NamedTuple):
@@ -196,7 +194,6 @@ def parse_problem(pass_: str, key: str) -> Problem:
         steps = fields["epilogue"].split("+")
         pairs = [pair.split(":") for pair in fields["padding"].split(",") if pair]
         dtype = fields["dtype"]
-        has_zero_point = dtype == "uint8" or "x_zero_point" in fields
         problem = Problem(
             pass_,
             _split(fields["x"]),
@@ -219,7 +216,7 @@ def parse_problem(pass_: str, key: str) -> Problem:
             fields["aligned"] == "yes",
             "frozen" in fields and pass_ != BACKWARD_FILTER,
             fields["result"] if dtype in EIGHT_BITS else None,
-            _TYPICAL_ZERO_POINT[dtype] if has_zero_point else 0,
+            typical_zero_point(dtype, "x_zero_point" in fields),
         )
         is_known = dtype != "int32" and problem.order in (NCHW, NHWC)
         if problem.key == key and is_known and min(problem.sizes) > 0:
@@ -227,6 +224,11 @@ def parse_problem(pass_: str, key: str) -> Problem:
     except (KeyError, ValueError, IndexError, ZeroDivisionError):
         pass
     raise ArgumentError(f"{pass_!r} and {key!r} do not describe a convolution")
+
+
+def typical_zero_point(dtype: str, has_one: bool) -> int:
+    """Return a zero point of x to tune with. It is central, so it allows the longest sums."""
+    return 127 if dtype == "uint8" else -int(has_one and dtype == "int8")
 
 
 def span(kernel: int, dilation: int) -> int:

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 from convtune.cache.collection import Collection
 from convtune.conv.complex import real_problem
-from convtune.core.dtypes import PARTS
+from convtune.core.dtypes import EIGHT_BITS, PARTS
 from convtune.core.geometry import forward_problem, per_axis, transposed_shapes
-from convtune.core.problem import BACKWARD_DATA, FORWARD, Epilogue, Problem
+from convtune.core.problem import BACKWARD_DATA, FORWARD, Epilogue, Problem, typical_zero_point
+from convtune.core.quantization import check_eight_bits, forward_only
 from convtune.descriptors import ConvolutionDescriptor
-from convtune.errors import ArgumentError
+from convtune.errors import ArgumentError, ArgumentTypeError
 from convtune.workloads.layer import LayerSpec, make_layer
 from convtune.workloads.spelling import LARGEST_SIZE
 from convtune.workloads.text import Fields
@@ -31,19 +32,27 @@ class Job(NamedTuple):
 def jobs_of(layer: LayerSpec) -> Iterator[Job]:
     """Yield a job for each batch size, dtype, layout and pass, with and without the epilogue.
 
-    A frozen layer poses only its forward pass, with the epilogue.
+    A frozen layer poses only its forward pass, with the epilogue. 8 bits have no backward pass.
     """
     epilogue = Epilogue(beta=layer.residual, bias=layer.bias, activation=layer.activation)
     if layer.activation == "leaky_relu":  # the defaults may give a slope to every layer
         epilogue = epilogue._replace(slope=layer.negative_slope)
     for batch, dtype, layout in itertools.product(layer.batch, layer.dtype, layer.layout):
         bare = _convolution(layer, batch, PARTS.get(dtype, dtype))._replace(order=layout)
-        for role in layer.passes:
+        alpha, passes = layer.alpha, layer.passes
+        if dtype in EIGHT_BITS:
+            if FORWARD not in passes:
+                raise ArgumentError(forward_only(dtype))
+            zero_point, passes = typical_zero_point(dtype, layer.x_zero_point), (FORWARD,)
+            bare = bare._replace(result=layer.result or dtype, x_zero_point=zero_point)
+            alpha = alpha or ("none" if layer.result == "int32" else "per_filter")
+        scaled = epilogue._replace(alpha=alpha == "number", scales=alpha == "per_filter")
+        for role in passes:
             pass_ = _TRANSPOSED.get(role, role) if layer.transposed else role
             problem = _as_tuned(bare._replace(pass_=pass_), dtype)
-            fused = problem._replace(epilogue=epilogue, frozen=layer.frozen)
+            fused = problem._replace(epilogue=scaled, frozen=layer.frozen)
             if role == FORWARD and fused != problem:
-                yield Job(layer.name, fused, layer.allow_tf32)
+                yield Job(layer.name, addressable(fused), layer.allow_tf32)
             if not layer.frozen:
                 yield Job(layer.name, problem, layer.allow_tf32)
 
@@ -55,7 +64,12 @@ def _as_tuned(problem: Problem, dtype: str) -> Problem:
 
 
 def addressable(problem: Problem) -> Problem:
-    """Refuse sizes that would wrap around in a library's 64-bit integers."""
+    """Refuse sizes that would wrap around in a library's 64-bit integers, or in int32 sums."""
+    try:
+        if problem.result:
+            check_eight_bits(problem)
+    except ArgumentTypeError as error:  # in a file, a dtype is a value like any other
+        raise ArgumentError(str(error)) from None
     if max(problem.x + problem.w) >= LARGEST_SIZE or max(problem.sizes) >= 2**63:
         raise ArgumentError(f"{problem.brief} is too large for any device")
     return problem
@@ -119,7 +133,22 @@ def _overridden(job: Job, overrides: Mapping[str, Any]) -> Iterator[Job]:
     own = {"batch": problem.x[0], "dtype": problem.dtype, "layout": problem.order}
     for batch, dtype, order in itertools.product(*(overrides.get(k, [v]) for k, v in own.items())):
         changed = problem._replace(x=(batch, *problem.x[1:]), order=order)
+        if dtype in EIGHT_BITS and problem.pass_ != FORWARD:
+            continue
+        if dtype != problem.dtype and (problem.result or dtype in EIGHT_BITS):
+            changed = _requantized(changed, dtype)
         yield Job(job.name, _as_tuned(changed, dtype), overrides.get("allow_tf32", job.tf32))
+
+
+def _requantized(problem: Problem, dtype: str) -> Problem:
+    """Give a problem what a layer of ``dtype`` has by default: in 8 bits, per-filter scales."""
+    is_narrow = dtype in EIGHT_BITS
+    return problem._replace(
+        result=dtype if is_narrow else None,
+        x_zero_point=typical_zero_point(dtype, False),
+        epilogue=problem.epilogue._replace(alpha=False, scales=is_narrow),
+        aligned=problem.aligned or is_narrow,
+    )
 
 
 def distinct(jobs: Iterable[Job]) -> list[Job]:

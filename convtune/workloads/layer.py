@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from convtune.core.dtypes import DTYPES, FLOATS, PARTS
+from convtune.core.dtypes import ALL_DTYPES, DTYPES, EIGHT_BITS, ITEMSIZE, PARTS
 from convtune.core.geometry import NAMED_PADDINGS
 from convtune.core.problem import ACTIVATIONS, DEFAULT_SLOPE, NCHW, NHWC, PASSES, Shape
 from convtune.descriptors import MODES
@@ -31,6 +31,9 @@ class LayerSpec(NamedTuple):
     activation: str | None = None
     negative_slope: float = DEFAULT_SLOPE
     residual: bool = False
+    alpha: str | None = None  # the default depends on the dtype
+    result: str | None = None  # only an 8-bit dtype reads these two
+    x_zero_point: bool = False
     frozen: bool = False
     allow_tf32: bool | None = None
     batch: tuple[int, ...] = (1,)
@@ -41,10 +44,11 @@ class LayerSpec(NamedTuple):
 
 _DTYPE_ALIASES = {
     prefix + alias: name
-    for name in FLOATS
-    for alias in (name, *DTYPES[name].aliases.split())
+    for name in ITEMSIZE
+    for alias in (name, *ALL_DTYPES[name].aliases.split())
     for prefix in ("", "torch.")
 }
+_OPERAND_ALIASES = {alias: name for alias, name in _DTYPE_ALIASES.items() if name != "int32"}
 _LAYOUT_ALIASES = {"channels_first": NCHW, "channels_last": NHWC}
 _PASS_ALIASES = {"fprop": "forward", "dgrad": "backward_data", "wgrad": "backward_filter"}
 _ACTIVATION_ALIASES = {
@@ -94,9 +98,12 @@ CHECKS: dict[str, Check] = {
     "mode": one_of(MODES),
     "activation": lambda value, key: _activation(value, key).replace("identity", "") or None,
     **dict.fromkeys(("transposed", "bias", "residual", "frozen", "allow_tf32"), flag),
+    "alpha": one_of(("none", "number", "per_filter")),
+    "result": one_of(list(ITEMSIZE), _DTYPE_ALIASES),
+    "x_zero_point": flag,
     "negative_slope": spelling.real,
     "batch": spelling.batch_sizes,
-    "dtype": several(one_of(list(DTYPES), _DTYPE_ALIASES)),
+    "dtype": several(one_of([*DTYPES, *EIGHT_BITS], _OPERAND_ALIASES)),
     "layout": several(one_of((NCHW, NHWC), _LAYOUT_ALIASES)),
     "passes": several(one_of(PASSES, _PASS_ALIASES)),
 }
@@ -129,6 +136,8 @@ def make_layer(fields: Mapping[str, Any]) -> LayerSpec:
         raise ArgumentError(
             "a transposed layer takes a bias, but no activation or residual unless frozen = true"
         )
+    if layer.transposed and not layer.frozen and layer.alpha not in (None, "none"):
+        raise ArgumentError("a transposed layer takes no alpha unless frozen = true")
     if layer.frozen and PARTS.keys() & layer.dtype:
         raise ArgumentError("a complex layer cannot be frozen")
     if layer.activation and PARTS.keys() & layer.dtype:

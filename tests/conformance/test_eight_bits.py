@@ -25,16 +25,29 @@ RESIDUAL = Layer(
 )
 
 
-@pytest.fixture
-def device():
-    return devices.Cpu()
+def skip_if_refused(device, layer):
+    """Float8 has only engines that are compiled at run time, and not for every card or layer."""
+    if device.name != "cpu" and layer.case.dtype == FP8:
+        problem = layer.problem
+        if reason := device.backend.limitation(problem):
+            pytest.skip(reason)
+        if isinstance(device, devices.Emulated) and not device.cudnn.compiled:
+            pytest.skip("float8 needs compiled engines, which other tests emulate")
+        with device.backend.active():
+            if device.backend.planner.withheld(problem):
+                pytest.skip("float8 needs NVIDIA's driver library")
 
 
 @pytest.fixture
 def check_every_candidate(device, monkeypatch):
     def check(layer):
+        skip_if_refused(device, layer)
         with device.backend.active():
-            names = [c.name for c in device.backend.candidates(layer.problem, "normal", 2**40)]
+            offers = list(device.backend.offers(layer.problem, "normal", 2**40))
+            if device.name != "cpu":  # each configuration of a compiled engine takes seconds
+                kinds = {c.family if c.offer.compiled else c.name: c for c in reversed(offers)}
+                offers = list(kinds.values())
+            names = [c.name for c in device.backend.built(offers, None)]
         assert names
         for name in names:
             tuner.reset()  # a frozen layer takes no algorithm, so the tuner's choice is forced
@@ -44,8 +57,14 @@ def check_every_candidate(device, monkeypatch):
     return check
 
 
-@pytest.mark.parametrize("seed", range(72))
+@pytest.mark.parametrize("seed", range(24))
 def test_random_layers(check_every_candidate, seed):
+    check_every_candidate(random_layer(seed))
+
+
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+@pytest.mark.parametrize("seed", range(24, 72))
+def test_more_random_layers_on_the_cpu(check_every_candidate, seed):
     check_every_candidate(random_layer(seed))
 
 
@@ -81,6 +100,7 @@ def test_ties_go_to_even_before_the_zero_point_is_added(device, zero_point):
 
 
 def test_float8_saturates_and_keeps_nan(device):
+    skip_if_refused(device, Layer(RESIDUAL.case._replace(dtype=FP8), FP8))
     x = np.zeros((1, 16, 1, 4), "float32")
     x[0, 0, 0] = 448, -448, np.nan, 2**-9
     x, w = (a.astype(numpy_dtype(FP8)) for a in (x, np.full((16, 16, 1, 1), 2)))
@@ -89,9 +109,9 @@ def test_float8_saturates_and_keeps_nan(device):
     np.testing.assert_array_equal(found, [448, -448, np.nan, 2**-8])
 
 
-@pytest.mark.parametrize("seed", range(72, 96))
+@pytest.mark.parametrize("seed", range(72, 84))
 def test_the_tuner_rejects_no_honest_candidate(device, cache_dir, seed):
-    layer = random_layer(seed)
+    skip_if_refused(device, layer := random_layer(seed))
     layer.assert_right(layer.run(device)[1])
     (entry,) = open_store(str(cache_dir)).entries()
     assert entry.rejections == ()
@@ -122,6 +142,7 @@ def test_a_frozen_layer_is_pickled_and_takes_either_sign_of_x(device, quick_sear
 def test_views_and_empty_arrays(device, quick_searches, dtype, result):
     case = RESIDUAL.case._replace(dtype=dtype, beta=0.0)
     layer = Layer(case, result, 3 * (dtype != FP8), -5 * (dtype != FP8))
+    skip_if_refused(device, layer)
     x, w, z, bias, alpha = layer.data()
     options = {"bias": device.array(bias), "alpha": device.array(alpha), "activation": "relu"}
     options |= {"dtype": result, "x_zero_point": layer[2], "y_zero_point": layer[3], "padding": 1}

@@ -247,7 +247,7 @@ class EmulatedCudnn:
         result = next((kept for own, kept in list(self._recent) if own == key), None)
         if result is None:
             dtype = arrays[graphs.result_name(graph)].dtype
-            result = graphs.evaluate(graph, arrays, tf32).astype(dtype)
+            result = graphs.stored(graphs.evaluate(graph, arrays, tf32), dtype)
             self._recent.append((key, result))
         return result
 

@@ -4,11 +4,12 @@ import ctypes
 
 import numpy as np
 
-from convtune.core.dtypes import numpy_dtype
+from convtune.core.dtypes import FP8, numpy_dtype
 from tests import reference
 from tests.emulation.memory import Region
 
 _DTYPES = {"HALF": "float16", "BFLOAT16": "bfloat16", "FLOAT": "float32", "DOUBLE": "float64"}
+_DTYPES |= {"INT8": "int8", "UINT8": "uint8", "INT32": "int32", "FP8_E4M3": FP8}
 _ACTIVATIONS = {
     "SIGMOID": "sigmoid",
     "TANH": "tanh",
@@ -33,9 +34,20 @@ def by_value(graph, pointers):
     }
 
 
+def _dtype(name):
+    return numpy_dtype(_DTYPES[name.removeprefix("CUDNN_DATA_")])
+
+
+def stored(values, dtype):
+    """Convert as a GPU's instructions do: to the nearest even, and in 8 bits with saturation."""
+    if dtype.kind in "iu":
+        values = np.rint(values).clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return (values.clip(-448, 448) if dtype.name == FP8 else values).astype(dtype)
+
+
 def region(tensor, pointer):
     assert pointer % tensor["ptrAlignment"] == 0, "the plan was promised a better alignment"
-    dtype = numpy_dtype(_DTYPES[tensor["dataType"].removeprefix("CUDNN_DATA_")])
+    dtype = _dtype(tensor["dataType"])
     strides = tuple(stride * dtype.itemsize for stride in tensor["stride"])
     return Region(pointer, tuple(tensor["dim"]), strides, dtype)
 
@@ -50,12 +62,19 @@ def evaluate(graph, arrays, tf32):
     values = {name: array.astype(np.float64) for name, array in arrays.items()}
     shapes = {tensor["name"]: tuple(tensor["dim"]) for tensor in graph["tensors"]}
     double = any(array.dtype == np.float64 for array in arrays.values())
+    integers = arrays["1"].dtype.kind == "i"
     for node in graph["nodes"]:
-        assert node["mathPrec"] == ("CUDNN_DATA_DOUBLE" if double else "CUDNN_DATA_FLOAT")
-        if "pointwiseMode" in node:
-            values[node["Y"]] = _pointwise(node, values)
-        else:
+        is_exact = integers and node["mathPrec"] == "CUDNN_DATA_INT32"
+        assert is_exact or node["mathPrec"] == (
+            "CUDNN_DATA_DOUBLE" if double else "CUDNN_DATA_FLOAT"
+        )
+        if "pointwiseMode" not in node:
+            assert is_exact == integers
             _convolution(node, values, shapes, _to_tf32 if tf32 else lambda a: a)
+        elif integers and not is_exact:  # how an integer is rounded depends on each step's type
+            values[node["Y"]] = _pointwise(node, values).astype(np.float32).astype(np.float64)
+        else:
+            values[node["Y"]] = _pointwise(node, values)
     return values[result_name(graph)]
 
 

@@ -28,6 +28,23 @@ inline long long __double_as_longlong(double v) { Word w; w.value = v; return w.
 inline double __longlong_as_double(long long bits) { return Word{bits}.value; }
 """,
     "cuda_fp16.h": "typedef _Float16 __half;",
+    "cuda_fp8.h": """
+struct __nv_fp8_e4m3 {
+  unsigned char bits;
+  __nv_fp8_e4m3() = default;
+  explicit __nv_fp8_e4m3(float v) {
+    const float size = fminf(fabsf(v), 448);
+    const int exponent = size < 1.f / 64 ? -6 : ilogbf(size);
+    bits = v != v ? 0x7F : 8 * (exponent + 6) + (int)rintf(ldexpf(size, 3 - exponent));
+    bits |= signbit(v) ? 0x80 : 0;
+  }
+  explicit operator float() const {
+    const int exponent = bits >> 3 & 15, fraction = bits & 7;
+    const float size = exponent ? ldexpf(8 + fraction, exponent - 10) : ldexpf(fraction, -9);
+    return (bits & 0x7F) == 0x7F ? NAN : bits & 0x80 ? -size : size;
+  }
+};
+""",
     "cuda_bf16.h": """
 union Bits { float value; unsigned bits; };
 struct __nv_bfloat16 {

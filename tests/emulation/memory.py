@@ -29,6 +29,7 @@ class DeviceArray:
         return DeviceArray(self.values.transpose(*axes), self.device)
 
     def view(self, dtype):
+        assert "float8" not in str(dtype), "CuPy has no float8"
         return DeviceArray(self.values.view(dtype), self.device)
 
     def __getitem__(self, index):

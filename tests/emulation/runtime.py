@@ -191,6 +191,9 @@ class EmulatedRuntime:
             self.thread.note(array)
         return array
 
+    def typed(self, block, dtype):
+        return DeviceArray(block.values.view(dtype), block.device)
+
     def scratch(self, size):
         array = self.empty((size,), np.dtype(np.uint8))
         return SimpleNamespace(ptr=self.locate(array)[1], array=array)

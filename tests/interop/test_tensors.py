@@ -137,3 +137,23 @@ def test_cupys_stream_also_waits_for_the_copy_of_a_negated_tensor(torch_gpu, mon
     y = ct.conv_forward(torch_gpu.array(x.numpy()), torch._neg_view(w))
     assert (waits_before_copy, len(torch_gpu.interop.in_step)) == ([0], 1)
     assert_close(torch.from_numpy(torch_gpu.host(y)), -F.conv2d(x, w))
+
+
+@pytest.mark.parametrize("name", ["uint8", "float8_e4m3fn"])
+def test_eight_bits(place, request, quick_searches, name):
+    on_gpu = request.node.callspec.params["place"] != "cpu"
+    if (
+        on_gpu
+        and name != "uint8"
+        and (place == "cpu" or torch.cuda.get_device_capability() < (8, 9))
+    ):
+        pytest.skip("float8 needs compiled engines, for sm_89 or later")
+    dtype, zero_point = getattr(torch, name), torch.tensor(2 * (name == "uint8"))
+    x = torch.arange(64.0).remainder(5).reshape(1, 16, 2, 2)
+    w = torch.eye(16)[..., None, None].to(torch.int8 if name == "uint8" else dtype).to(place)
+    options = {"dtype": dtype, "x_zero_point": zero_point, "y_zero_point": 2 * zero_point}
+    options["alpha"] = torch.full((16,), 2.0, device=place)
+    given = x.to(dtype).to(place)
+    for y in (ct.conv_forward(given, w, **options), ct.FrozenConv(w, **options)(given)):
+        assert y.dtype == dtype
+        torch.testing.assert_close(y.cpu().float(), 2 * x)

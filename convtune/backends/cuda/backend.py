@@ -10,9 +10,9 @@ from typing import Any
 from convtune.backends.base import Backend, Candidate, PlanShelf
 from convtune.backends.cuda.convolution import CudnnCandidate
 from convtune.backends.cuda.cublas.algebra import CudaAlgebra
+from convtune.backends.cuda.cudnn import errata
 from convtune.backends.cuda.cudnn.binding import cublas_version, version_text
 from convtune.backends.cuda.cudnn.compiled import Kernel, compilation, compile_together
-from convtune.backends.cuda.cudnn.errata import Platform
 from convtune.backends.cuda.cudnn.planner import Planner
 from convtune.backends.cuda.cudnn.plans import Plans
 from convtune.backends.cuda.cufft import Cufft
@@ -37,7 +37,9 @@ class CudaBackend(CudaDevice, Backend):
         self, runtime: Runtime, cudnn: Any, index: int, cublas: Any = None, cufft: Any = None
     ) -> None:
         super().__init__(runtime, index)
-        platform = Platform(cudnn.cudnnGetVersion(), cublas_version(), self.properties.capability)
+        platform = errata.Platform(
+            cudnn.cudnnGetVersion(), cublas_version(), self.properties.capability
+        )
         self.environment = {
             "device": self.properties.name,
             "multiprocessors": str(self.properties.multiprocessors),
@@ -58,8 +60,6 @@ class CudaBackend(CudaDevice, Backend):
             yield from self.built([candidate], None)
 
     def offers(self, problem: Problem, effort: str, limit: int) -> Iterator[Candidate]:
-        if problem.result:
-            return
         offers = self.planner.offers(problem, effort == "exhaustive", limit)
         engines = (CudnnCandidate(self, self.plans, problem, offer) for offer in offers)
         # The heuristic takes cuDNN's favourite, unless a signal has a very large kernel. cuFFT is
@@ -100,6 +100,9 @@ class CudaBackend(CudaDevice, Backend):
             *wanted,
             *{c.family: c for c in planned if c.offer.standby and c.offer.quota}.values(),
         ]
+
+    def limitation(self, problem: Problem) -> str | None:
+        return errata.limitation(self.platform, problem)
 
     def neighbours(self, problem: Problem, candidate: Candidate) -> Iterator[Candidate]:
         if isinstance(candidate, CudnnCandidate):

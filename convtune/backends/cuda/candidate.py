@@ -14,14 +14,14 @@ class GpuCandidate(Candidate):
     """A call of cuDNN, cuBLAS or cuFFT, followed if necessary by convtune's epilogue kernel.
 
     If ``fused``, the library applies the whole epilogue. Otherwise the library applies only an
-    alpha that is one number.
+    alpha that is one number. With 8-bit operands, the library's launcher does everything.
     """
 
     def __init__(self, device: CudaDevice, problem: Problem, fused: bool) -> None:
         self.device, self.problem, self.fused = device, problem, fused
         nodes = has_pointwise_nodes(problem)
-        self._accumulates = fused and not nodes and problem.epilogue.beta
-        self._own_epilogue = not fused and (nodes or problem.epilogue.beta)
+        self._accumulates = fused and not (nodes or problem.result) and problem.epilogue.beta
+        self._own_epilogue = not (fused or problem.result) and (nodes or problem.epilogue.beta)
 
     @abstractmethod
     def _library_launcher(self, captured: bool) -> Launcher:

@@ -3,10 +3,12 @@
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
+
 from convtune.backends import watch
 from convtune.backends.base import Launcher, PlanShelf
 from convtune.backends.cuda.candidate import GpuCandidate
-from convtune.backends.cuda.cudnn import wrapping
+from convtune.backends.cuda.cudnn import wrapping, zero_points
 from convtune.backends.cuda.cudnn.binding import CudnnError, check
 from convtune.backends.cuda.cudnn.compiled import Kernel, compile_meanwhile
 from convtune.backends.cuda.cudnn.execution import ExecutionPlan
@@ -18,7 +20,8 @@ from convtune.backends.cuda.cudnn.plans import Plans
 from convtune.backends.cuda.device import CudaDevice
 from convtune.backends.cuda.handles import PerThread
 from convtune.backends.device import Array
-from convtune.core.problem import Problem, Shape
+from convtune.core.dtypes import FP8
+from convtune.core.problem import Problem
 from convtune.errors import LaunchError, NotCompiledError, UnsupportedError
 
 # A GPU's max and min return the other operand for a NaN.
@@ -32,7 +35,7 @@ class CudnnCandidate(GpuCandidate):
     in. Each launch looks its plan up among the calling thread's ``Plans``.
     """
 
-    packing: tuple[str, Shape] | None
+    packing: tuple[Any, ...] | None
 
     def __init__(
         self, device: CudaDevice, plans: PerThread[Plans], problem: Problem, offer: Offer
@@ -42,7 +45,8 @@ class CudnnCandidate(GpuCandidate):
         self.name, self.notes, self.workspace = offer.name, offer.notes, offer.workspace
         self.quota = 0 if offer.standby else offer.quota
         self.packing = offer.form.packing(problem) if problem.frozen else None
-        self.may_lose_nan = self.fused and problem.epilogue.activation in _RECTIFIERS
+        rectifies = self.fused and problem.epilogue.activation in _RECTIFIERS
+        self.may_lose_nan = rectifies and not problem.is_integer
         self._shelf: PlanShelf | None = None
         self._chosen, self._serves, self._waits = False, False, True
 
@@ -58,9 +62,16 @@ class CudnnCandidate(GpuCandidate):
         if self.packing is None:
             return w
         device, given = self.device, self._recipe.problem._replace(order=self.packing[0])
-        packed = device.temporary(given.in_memory(given.w), w.dtype)
+        stream = device.runtime.stream()
+        if zero_points.has_corrections(self.problem):
+            at = zero_points.in_packed_filter(given)
+            packed = device.temporary((at + 4 * given.w[0],), np.dtype(np.uint8))
+            correct = zero_points.bind_correct(device, self.problem)
+            correct(stream, device.pointer(packed) + at, device.pointer(w))
+        else:
+            packed = device.temporary(given.in_memory(given.w), w.dtype)
         copy = wrapping.copy_in(device, self.problem, self.form, 1)
-        copy(device.runtime.stream(), device.pointer(packed), device.pointer(w), 0)
+        copy(stream, device.pointer(packed), device.pointer(w), 0)
         return packed
 
     def kernel(self, *scalars: float) -> Kernel:
@@ -80,6 +91,7 @@ class CudnnCandidate(GpuCandidate):
     def adopt(self, shelf: PlanShelf | None, wait: bool = True) -> None:
         if not self.offer.compiled:
             return self.build(shelf)
+        wait = wait or self.problem.dtype == FP8  # which has no precompiled engine to stand in
         self._shelf, self._waits, self._chosen = shelf, wait, True
         plan = self._plan(*self.usual_scalars)
         self.workspace = self._reserved + plan.workspace
@@ -124,7 +136,9 @@ class CudnnCandidate(GpuCandidate):
         """Return the function that enqueues the plan: the only place where cuDNN is launched."""
         per_thread, find, reserved = self._plans, self._find_plan, self._reserved
         library, one_plan = per_thread.value.handle.library, self._recipe.runtime_fusion
-        packs = PackMaker(library, self._recipe.uids, self.problem.dtype)
+        packs = PackMaker(
+            library, self._recipe.uids, self.problem, self.form.corrections(self.problem)
+        )
         enqueue = library.cudnnBackendExecute
         # Parts of the batch that need no copies share all that comes before the launch itself.
         starts = [(0, 0, 0)] if reserved else self.form.starts(self.problem)

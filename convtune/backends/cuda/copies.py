@@ -74,8 +74,18 @@ def spread(target: Dense, source: Dense, stride: Shape) -> list[Axis]:
     ]
 
 
-def bind(device: CudaDevice, dtype: str, axes: Sequence[Axis], aligned: bool = True) -> Copy:
-    """Return the function that makes a copy. ``aligned`` says that its target always is."""
+def bind(
+    device: CudaDevice,
+    dtype: str,
+    axes: Sequence[Axis],
+    aligned: bool = True,
+    toggle: int = 0,
+    fill: int = 0,
+) -> Copy:
+    """Return the function that makes a copy. ``aligned`` says that its target always is.
+
+    A copy of bytes inverts the bits ``toggle`` of each, and writes ``fill`` in place of zeros.
+    """
     # Neighbouring threads read neighbouring elements.
     axes = sorted(axes, key=lambda axis: abs(axis.source.phase or axis.source.cell))
     axes += [Axis(1, 1, 1, *[Steps(0, 0)] * 3)] * (_AXES - len(axes))
@@ -85,7 +95,7 @@ def bind(device: CudaDevice, dtype: str, axes: Sequence[Axis], aligned: bool = T
         place, source, target = (steps._replace(cell=steps.cell * run) for steps in along[3:])
         axes[at] = Axis(along.extent // run, 1, along.size, place, source, target)
     threads = prod(axis.extent for axis in axes)
-    walk = [threads, run, at, along.size, along.place.cell, along.source.cell]
+    walk = [threads, run, at, along.size, along.place.cell, along.source.cell, toggle, fill]
     for axis in axes:
         walk += [*axis[:3], *axis.place, *axis.source, *axis.target]
     return device.kernel(dtype, "copy", threads, "PPP", *walk)

@@ -14,7 +14,7 @@ from convtune.backends.cuda import kernels, stopwatch
 from convtune.backends.cuda.kernels import FUNCTIONS, VECTOR_BYTES
 from convtune.backends.cuda.runtime import Runtime
 from convtune.backends.device import Array, Device, Operands, Timing
-from convtune.core.dtypes import ITEMSIZE, compute_dtype
+from convtune.core.dtypes import ITEMSIZE, compute_dtype, epilogue_dtype
 from convtune.core.problem import NHWC, Epilogue, Problem, Shape
 from convtune.errors import DeviceLostError
 
@@ -94,6 +94,9 @@ class CudaDevice(Device):
         with self._keeping_temporaries():
             return self.runtime.empty(shape, dtype)
 
+    def typed(self, block: Array, dtype: np.dtype[Any]) -> Array:
+        return self.runtime.typed(block, dtype)
+
     def _keeping_temporaries(self) -> AbstractContextManager[None]:
         return self.runtime.noting_blocks(self.keep) if self.capturing() else nullcontext()
 
@@ -148,6 +151,21 @@ class CudaDevice(Device):
         launch = self.epilogue_kernel(problem)
         launch(self.runtime.stream(), *map(self.pointer, arrays), alpha, operands.beta)
 
+    def finish_without_sums(self, problem: Problem, operands: Operands) -> None:
+        if not problem.result:
+            return super().finish_without_sums(problem, operands)
+        result, z, bias, scales = map(
+            self.pointer, (operands.result, operands.z, operands.bias, operands.scales)
+        )
+        alpha, launch = 1.0 if scales else operands.alpha, self.requantize_kernel(problem)
+        launch(self.runtime.stream(), result, 0, 0, 0, z, bias, scales, alpha, operands.beta)
+
+    def requantize_kernel(self, problem: Problem) -> Callable[..., None]:
+        """Like ``epilogue_kernel``, with (int32 sums, float32 sums, corrections) for its sums."""
+        count, (types, constants) = prod(problem.y), epilogue_constants(problem)
+        constants += problem.epilogue.zero_point, count
+        return self.kernel(problem.dtypes[2], "requantize", count, "PPPPPPP" + types, *constants)
+
     def epilogue_kernel(self, problem: Problem) -> Callable[..., None]:
         """Return a function of (stream, result, sums, z, bias, scales, alpha, beta)."""
         count, (types, constants) = prod(problem.shapes[2]), epilogue_constants(problem)
@@ -190,7 +208,7 @@ def epilogue_constants(problem: Problem) -> tuple[str, tuple[Any, ...]]:
     """Return the type codes of a kernel's alpha and beta, and the constants that follow those."""
     shape, real, epilogue = (
         problem.shapes[2],
-        np.dtype(compute_dtype(problem.dtype)),
+        np.dtype(epilogue_dtype(problem.dtype)),
         problem.epilogue,
     )
     channel_step = 1 if problem.order == NHWC else prod(shape[2:])

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from convtune import backends
+from convtune.backends.cuda import float8
 from convtune.backends.cuda.runtime import Lender, external_stream, is_capturing
 from convtune.backends.device import Array
 from convtune.core.problem import Shape
@@ -30,6 +31,8 @@ class Interop:
 
     def view(self, block: Block, shape: Shape, strides: Shape, dtype: np.dtype[Any]) -> Array:
         """Return an array that starts where the block does. Strides are in bytes."""
+        if float8.is_float8(dtype):
+            return float8.of_bytes(self.view(block, shape, strides, float8.BYTE))
         return self._cupy.ndarray(shape, dtype, self._memory(block), strides)
 
     def from_dlpack(self, array: Any) -> Array:

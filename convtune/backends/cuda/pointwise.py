@@ -135,6 +135,8 @@ class GemmCandidate(GpuCandidate):
 
 
 def _objection(algebra: CudaAlgebra, problem: Problem) -> str | None:
+    if problem.result:
+        return "it takes no 8-bit operands"
     if prod(problem.w[2:]) > 1 or problem.groups > 1 or any(map(any, problem.padding)):
         return "it takes only 1x1 filters, without padding or groups"
     if max(prod(problem.y) // problem.w[0], *problem.w[:2]) > LARGEST_SIZE:

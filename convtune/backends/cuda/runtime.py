@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from convtune.backends.cuda import float8
 from convtune.backends.device import Array
 from convtune.core.problem import Shape
 from convtune.errors import DeviceError, OutOfMemoryError
@@ -170,7 +171,12 @@ class Runtime:
         return data.device_id, data.ptr
 
     def empty(self, shape: Shape, dtype: np.dtype[Any]) -> Array:
+        if dtype.itemsize == 1 and float8.is_float8(dtype):
+            return float8.of_bytes(self._cupy.empty(shape, float8.BYTE))
         return self._cupy.empty(shape, dtype)
+
+    def typed(self, block: Array, dtype: np.dtype[Any]) -> Array:
+        return float8.of_bytes(block) if float8.is_float8(dtype) else block.view(dtype)
 
     def stream_workspace(self, size: int, stream: int) -> Any:
         """Return a block of memory for work on ``stream``. The block's address is ``ptr``.
@@ -225,14 +231,16 @@ class Runtime:
             allocator.release()
 
     def upload(self, host: NDArray[Any]) -> Array:
+        if float8.is_float8(host.dtype):
+            return float8.of_bytes(self._cupy.asarray(host.view(float8.BYTE)))
         return self._cupy.asarray(host)
 
     def download(self, array: Array) -> NDArray[Any]:
-        host: NDArray[Any] = self._cupy.asnumpy(array)
-        return host
+        host: NDArray[Any] = self._cupy.asnumpy(float8.as_bytes(array))
+        return host.view(array.dtype)
 
     def copy(self, target: Array, source: Array) -> None:
-        self._cupy.copyto(target, source)
+        self._cupy.copyto(float8.as_bytes(target), float8.as_bytes(source))
 
     def converted(self, array: Array, dtype: np.dtype[Any]) -> Array:
         return array.astype(dtype, order="C")
@@ -255,7 +263,7 @@ class Runtime:
         array.data.memset_async(byte, array.nbytes, self._current_stream())
 
     def take(self, flat: Array, indices: NDArray[np.int64]) -> Array:
-        return flat.take(self._cupy.asarray(indices))
+        return self.typed(float8.as_bytes(flat).take(self._cupy.asarray(indices)), flat.dtype)
 
     def sum(self, array: Array, axes: Shape, dtype: str) -> Array:
         return array.sum(axis=axes, dtype=dtype).astype(array.dtype, copy=False)

@@ -1,7 +1,7 @@
 """Staged copies: padded or reordered copies of tensors, at the start of a workspace."""
 
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, cycle
 from math import prod
 
 from convtune.core.dtypes import ITEMSIZE
@@ -11,7 +11,11 @@ from convtune.core.problem import Shape
 _ALIGNMENT = 512
 
 
-def offsets(shapes: Sequence[Shape | None], dtype: str) -> list[int]:
-    """Return the byte at which each copy starts, and then their end. None stands for no copy."""
-    sizes = (0 if shape is None else prod(shape) * ITEMSIZE[dtype] for shape in shapes)
+def offsets(shapes: Sequence[Shape | None], *dtypes: str) -> list[int]:
+    """Return the byte at which each copy starts, and then their end. None stands for no copy.
+
+    Give one dtype for all copies, or one for each.
+    """
+    pairs = zip(shapes, cycle(dtypes))
+    sizes = (0 if shape is None else prod(shape) * ITEMSIZE[dtype] for shape, dtype in pairs)
     return list(accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0))

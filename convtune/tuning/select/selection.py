@@ -218,7 +218,7 @@ class Query(NamedTuple):
             )
         kind = "deterministic algorithm" if settings.deterministic else "algorithm"
         device = f"{backend.name} ({backend.environment['device']})"
-        remedy = "try another dtype or layout"
+        remedy = backend.limitation(problem) or "try another dtype or layout"
         if settings.exclude:
             remedy += f", or exclude less than {' '.join(settings.exclude)!r}"
         return TuningError(f"{device} has no {kind} for {problem}; {remedy}")
@@ -262,7 +262,5 @@ class Empty(Candidate):
         self._backend, self._problem = backend, problem
 
     def run(self, operands: Operands, workspace: Array | None) -> None:
-        result = operands.result
-        if result.size:
-            zeros = self._backend.zeros(result.shape, result.dtype)
-            self._backend.epilogue(self._problem, operands._replace(first=zeros))
+        if operands.result.size:
+            self._backend.finish_without_sums(self._problem, operands)

@@ -96,7 +96,7 @@ class Trial:
         self._result = self._guarded(
             problem.sizes[2], result_dtype.itemsize * (not problem.aligned)
         )
-        self._flat_result = result = self._result.data.view(result_dtype)
+        self._flat_result = result = backend.typed(self._result.data, result_dtype)
         epilogue = problem.epilogue
         alpha, beta = 0.75 if epilogue.alpha else 1.0, 0.5 if epilogue.beta else 0.0
         if problem.frozen and not problem.result:
@@ -271,7 +271,8 @@ class Trial:
     def _operand(self, pattern: Pattern, aligned: bool = False) -> Array:
         start = _MARGIN + (0 if aligned or self.problem.aligned else pattern.stored.itemsize)
         end = start + prod(pattern.shape) * pattern.stored.itemsize
-        flat = self.backend.empty((end + _MARGIN,), _BYTE)[start:end].view(pattern.stored.dtype)
+        block = self.backend.empty((end + _MARGIN,), _BYTE)[start:end]
+        flat = self.backend.typed(block, pattern.stored.dtype)
         self._fill(flat, pattern)
         return flat.reshape(self.problem.in_memory(pattern.shape))
 

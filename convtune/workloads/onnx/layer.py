@@ -1,14 +1,16 @@
-"""Translating one Conv or ConvTranspose node of ONNX into the keys of a layer."""
+"""Translating one convolution of ONNX into the keys of a layer."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from convtune.core.dtypes import DTYPES
+from convtune.core.dtypes import ALL_DTYPES
 from convtune.core.problem import Shape, span
 from convtune.workloads.onnx.graph import Types, sizes_of
 
 # ONNX's numbers for the element types.
-_DTYPES = {dtype.onnx: name for name, dtype in DTYPES.items() if dtype.onnx}
+DTYPE_NAMES = {dtype.onnx: name for name, dtype in ALL_DTYPES.items() if dtype.onnx}
+# The positions of the filter and of the bias among each operator's inputs. ConvInteger has no bias.
+_INPUTS = {"Conv": (1, 2), "ConvTranspose": (1, 2), "ConvInteger": (1, 4), "QLinearConv": (3, 8)}
 _AUTO_PADS = {b"VALID": "valid", b"SAME_UPPER": "same", b"SAME_LOWER": "same_lower"}
 SAME_PADS = (b"SAME_UPPER", b"SAME_LOWER")
 # ONNX ignores attributes that begin with two underscores. A rewritten node has these.
@@ -40,7 +42,7 @@ Found = dict[str, Any] | UnresolvedError  # a layer's keys, or why there are non
 
 
 def is_convolution(node: Any) -> bool:
-    """Quantized, deformable and vendors' convolutions count too, so that they are reported."""
+    """Deformable and vendors' convolutions count too, so that they are reported."""
     return "Conv" in node.op_type.replace("Convert", "")
 
 
@@ -58,12 +60,13 @@ def _fields(node: Any, types: Types) -> dict[str, Any]:
             "ONNX Runtime has padded its channels for one CPU; give the original model, or one "
             "that was optimized at the level ORT_ENABLE_EXTENDED"
         )
-    if kind not in ("Conv", "ConvTranspose") or not is_onnx or len(node.input) < 2:
-        raise UnresolvedError(f"{kind} is not supported, only ONNX's Conv and ConvTranspose")
-    x, w = (_shape(name, types) for name in node.input[:2])
+    if kind not in _INPUTS or not is_onnx or len(node.input) <= _INPUTS[kind][0]:
+        raise UnresolvedError(f"{kind} is not supported, only ONNX's {', '.join(_INPUTS)}")
+    w_at, bias_at = _INPUTS[kind]
+    x, w = _shape(node.input[0], types), _shape(node.input[w_at], types)
     element_type = types[node.input[0]].tensor_type.elem_type
-    if element_type not in _DTYPES:
-        raise UnresolvedError(f"its element type, {element_type}, is no floating-point one")
+    if element_type not in DTYPE_NAMES:
+        raise UnresolvedError(f"its element type, {element_type}, is not a dtype of convtune")
     lists = {a.name: list(a.ints) for a in node.attribute}
     rank, transposed = len(w) - 2, kind == "ConvTranspose"
     groups = next((a.i for a in node.attribute if a.name == "group"), 1)
@@ -73,7 +76,7 @@ def _fields(node: Any, types: Types) -> dict[str, Any]:
     pads = lists.get("pads") or [0] * 2 * rank
     fields = {
         "batch": x[0],
-        "dtype": _DTYPES[element_type],
+        "dtype": DTYPE_NAMES[element_type],
         "input": x[1:],
         "filters": w[1] * groups if transposed else w[0],
         "kernel": w[2:],
@@ -82,7 +85,7 @@ def _fields(node: Any, types: Types) -> dict[str, Any]:
         "padding": list(zip(pads[:rank], pads[rank:], strict=False)),
         "groups": groups,
         "transposed": transposed,
-        "bias": len(node.input) > 2 and bool(node.input[2]),
+        "bias": any(node.input[bias_at : bias_at + 1]),
     }
     for attribute in node.attribute:
         if str(attribute.name).startswith(KEY):

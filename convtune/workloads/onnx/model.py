@@ -20,6 +20,7 @@ from convtune.workloads.onnx.inputs import Inputs
 from convtune.workloads.onnx.layer import Found, UnknownShapeError, UnresolvedError
 from convtune.workloads.onnx.opsets import in_one_opset
 from convtune.workloads.onnx.optimized import as_standard_operators
+from convtune.workloads.onnx.quantized import mark_quantized
 from convtune.workloads.onnx.resolver import Resolver
 from convtune.workloads.onnx.runtimes import as_runtimes_compute
 from convtune.workloads.onnx.sandbox import ExhaustedError, Sandbox
@@ -103,6 +104,7 @@ def _made_plain(model: Any) -> Any:
     """Return a model for which ONNX's inference gives the shapes that a runtime computes."""
     model = in_one_opset(model)
     as_standard_operators(model)
+    mark_quantized(model)
     as_runtimes_compute(model)
     return model
 

@@ -1,10 +1,11 @@
-"""ONNX Runtime's own operators, in the files that it has optimized, as ONNX's operators.
+"""ONNX Runtime's own operators, in files that it has optimized or quantized, as ONNX's operators.
 
 Only shapes matter, except in a convolution: it keeps its epilogue and layout, in the attributes
 that ``layer`` reads.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,8 @@ _ACTIVATIONS = {b"Relu": "relu", b"LeakyRelu": "leaky_relu", b"Sigmoid": "sigmoi
 _ACTIVATIONS |= {b"HardSwish": "hardswish"}
 # The operators whose first result is shaped like their first input.
 _KEEPING_SHAPE = """BiasAdd BiasDropout BiasGelu BiasSoftmax FastGelu Gelu GroupNorm QuickGelu
-    SkipGroupNorm SkipLayerNormalization SkipSimplifiedLayerNormalization Trilu"""
+    SkipGroupNorm SkipLayerNormalization SkipSimplifiedLayerNormalization Trilu
+    QLinearLeakyRelu QLinearSigmoid QLinearSoftmax"""
 _SUM_RESULT = {  # which further result is the sum of the inputs, of that shape too
     "SkipGroupNorm": 1,
     "SkipLayerNormalization": 3,
@@ -85,9 +87,21 @@ def _matmul(change: Rewrite) -> None:
     change.add("MatMul", *operands, result=change.node.output[0])
 
 
+def _unquantized(operands: slice, change: Rewrite) -> None:
+    """Leave out a quantized operator's scales and zero points."""
+    node, given = change.node, dict(change.attributes)
+    if not given.pop("channels_last", 0):
+        kind = node.op_type.removeprefix("QLinear")
+        change.add(kind, *node.input[operands], result=node.output[0], **given)
+
+
 _RULES: dict[str, Callable[[Rewrite], None]] = {
     **dict.fromkeys(_KEEPING_SHAPE.split(), _keep_shape),
     **dict.fromkeys(("FusedConv", "NhwcConv", "NhwcFusedConv"), _convolution),
     **dict.fromkeys(("FusedMatMul", "FusedMatMulActivation", "TransposeMatMul"), _matmul),
     "FusedGemm": _gemm,
+    **dict.fromkeys(("QLinearAdd", "QLinearMul"), partial(_unquantized, slice(0, 4, 3))),
+    "QLinearAveragePool": partial(_unquantized, slice(1)),
+    "QLinearGlobalAveragePool": partial(_unquantized, slice(1)),
+    "QLinearConcat": partial(_unquantized, slice(2, None, 3)),
 }

@@ -7,7 +7,9 @@ import pytest
 
 import convtune as ct
 from convtune.backends.cuda.cudnn.models import offline_planner
+from convtune.core.dtypes import FP8
 from tests.devices import Real
+from tests.eight_bits import Layer
 from tests.reference import Geometry
 from tests.support import Case, assert_close, random
 
@@ -129,3 +131,21 @@ def test_past_2_to_the_31_elements(card):
     with ct.settings(on_miss="heuristic"):
         y = ct.conv_forward(x, w, bias=bias, activation="silu", stride=(1, 2, 2), padding=(0, 3, 3))
     assert card.host(y[-1, :, -1, 50, 50]).tolist() == list(range(147, 211))
+
+
+@pytest.mark.parametrize(("dtype", "result"), [("uint8", "int8"), ("int8", "int32"), (FP8, FP8)])
+def test_a_layer_in_8_bits_runs_fused(card, dtype, result):
+    case = LAYER._replace(x=(4, 256, 14, 14), w=(64, 256, 3, 3), dtype=dtype, order="NHWC")
+    if result == "int32":
+        layer = Layer(case._replace(bias=False, activation=None), result, values="end")
+    else:
+        layer = Layer(case._replace(scales=True, beta=0.7), result, *[0 if dtype == FP8 else 3] * 2)
+    if card.backend.platform.capability < (89 if dtype == FP8 else 80):
+        pytest.skip("this card has no fused engine for that dtype")
+    with card.backend.active():
+        if card.backend.planner.withheld(layer.problem):
+            pytest.skip("the fused engines need NVIDIA's driver library")
+    with ct.settings(on_miss="heuristic"):
+        plan, found = layer.run(card)
+    assert plan.algorithm.startswith("fused:")
+    layer.assert_right(found)

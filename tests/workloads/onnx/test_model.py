@@ -150,13 +150,13 @@ def test_a_layer_that_cannot_be_resolved_is_named_and_the_rest_go_on(save):
         node("Conv", ["x", "w"], ["a"]),
         node("Mystery", ["a"], ["b"], domain="own"),
         node("Conv", ["b", "w"], ["c"], name="after mystery"),
-        node("ConvInteger", ["x", "w"], ["y"], name="quantized"),
+        node("DeformConv", ["x", "w", "x"], ["y"], name="deformable"),
     ]
     path = save(model_of(nodes, [1, 2, 12], w=(2, 2, 3)))
     assert counts("warm", path, "--device", "cpu", code=1) == (5, 3, 0, 0, 2)
     errors = run("check", path, "--device", "cpu", code=1).stderr
     assert "after mystery: the shape of 'b' cannot be inferred" in errors
-    assert "quantized: ConvInteger is not supported" in errors
+    assert "deformable: DeformConv is not supported" in errors
     path = save(model_of(nodes[:3], [1, 2, 12], notes=[value("b", [1, 2, 7])], w=(2, 2, 3)))
     assert inputs_of(path) == [(1, 2, 12), (1, 2, 7)]
 

@@ -7,6 +7,7 @@ runs it. The list comes from the workarounds of other frameworks, and is not com
 from typing import NamedTuple
 
 from convtune.backends.base import NONDETERMINISTIC
+from convtune.core.dtypes import FP8
 from convtune.core.problem import BACKWARD_DATA, BACKWARD_FILTER, FORWARD, Problem
 
 
@@ -30,6 +31,17 @@ def known_fault(platform: Platform, problem: Problem, engine: int) -> str | None
     unequal = any(before != after for before, after in problem.padding)
     if problem.pass_ == BACKWARD_FILTER and long_axes <= 1 and unequal:
         return "1-D backward-filter ignores the padding after"
+    return None
+
+
+def limitation(platform: Platform, problem: Problem) -> str | None:
+    """Return why cuDNN has no engine for a problem in float8, where that is known."""
+    if problem.dtype != FP8:
+        return None
+    if platform.capability < 89:
+        return f"float8 needs sm_89 or later, and this is sm_{platform.capability}"
+    if problem.groups > 1 and any(n % 4 for n in (problem.w[1], problem.w[0] // problem.groups)):
+        return "cuDNN has no float8 engine for depthwise layers or other narrow groups; use float16"
     return None
 
 

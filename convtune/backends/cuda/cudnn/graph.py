@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from convtune.backends.cuda.cudnn.binding import Attributes, Descriptor
 from convtune.backends.cuda.cudnn.constants import Attr, Kind, Mode, Nan, Pointwise, Type
-from convtune.core.dtypes import DTYPES, ITEMSIZE, compute_dtype
+from convtune.core.dtypes import ALL_DTYPES, ITEMSIZE, compute_dtype, epilogue_dtype
 from convtune.core.problem import FORWARD, NHWC, Problem, Shape, dense_strides
 from convtune.core.strides import ALIGNMENT
 
@@ -27,11 +27,14 @@ class Uid(IntEnum):
     THREE = 8  # hardswish's constants, which are on the host too
     SIXTH = 9
     SCALES = 10  # an alpha for each channel
-    VIRTUAL = 11  # the first id for intermediate values
+    ROUNDER = 11  # two numbers on the host that round an 8-bit result, and add its zero point
+    ZERO_POINT = 12
+    CORRECTIONS = 13  # of integer sums, for the zero point of x
+    VIRTUAL = 14  # the first id for intermediate values
 
 
-ON_HOST = (Uid.ALPHA, Uid.BETA, Uid.THREE, Uid.SIXTH)
-_BY_CHANNEL = (Uid.BIAS, Uid.SCALES)
+ON_HOST = (Uid.ALPHA, Uid.BETA, Uid.THREE, Uid.SIXTH, Uid.ROUNDER, Uid.ZERO_POINT)
+_BY_CHANNEL = (Uid.BIAS, Uid.SCALES, Uid.CORRECTIONS)
 # A pointwise node: its mode, its second operand if it has one, and the parameters of its function.
 _Step = tuple[Pointwise, Attributes, Attributes]
 _CLIP_AT_SIX: Attributes = {Attr.POINTWISE_RELU_UPPER_CLIP: (Type.DOUBLE, 6.0)}
@@ -61,6 +64,8 @@ def has_pointwise_nodes(problem: Problem) -> bool:
 
 def needs_runtime_fusion(problem: Problem) -> bool:
     """Tell whether only engines that are compiled at run time can fuse the epilogue."""
+    if problem.result:
+        return True
     if problem.pass_ != FORWARD:
         return has_pointwise_nodes(problem)
     return problem.epilogue.scales or problem.epilogue.activation not in (None, "relu")
@@ -86,10 +91,12 @@ class Recipe(NamedTuple):
         optional = {
             Uid.BIAS: epilogue.bias if self.runtime_fusion else nodes,
             Uid.SCALES: epilogue.scales,
-            Uid.Z: nodes and epilogue.beta,
+            Uid.Z: (nodes or self.runtime_fusion) and epilogue.beta,
             Uid.ALPHA: self.runtime_fusion and epilogue.alpha,
             Uid.BETA: self.runtime_fusion and epilogue.beta,
             **dict.fromkeys((Uid.THREE, Uid.SIXTH), epilogue.activation == "hardswish"),
+            **dict.fromkeys((Uid.ROUNDER, Uid.ZERO_POINT), _rounds(self.problem)),
+            Uid.CORRECTIONS: self.problem.x_zero_point != 0,
         }
         return [Uid.FIRST, Uid.SECOND, Uid.RESULT, *(uid for uid in optional if optional[uid])]
 
@@ -106,6 +113,10 @@ def operations(library: Any, recipe: Recipe) -> list[Descriptor]:
     if has_pointwise_nodes(recipe.problem):
         return builder.for_precompiled_fusion(recipe.alpha, recipe.beta)
     return [builder.convolution(builder.tensor(Uid.RESULT), recipe.alpha, recipe.beta)]
+
+
+def _rounds(problem: Problem) -> bool:
+    return problem.result in ("int8", "uint8")
 
 
 def _lifted(problem: Problem) -> Problem:
@@ -126,23 +137,24 @@ class _Builder:
         self.library = library
         self.problem = problem
         self.filter_last = filter_last
-        self.compute = DTYPES[compute_dtype(problem.dtype)].cudnn
+        self.summed = compute_dtype(problem.dtype)
+        self.real = "int32" if problem.result == "int32" else epilogue_dtype(problem.dtype)
         # The type must be right: cuDNN silently accepts scalars of the wrong type.
         self.scalar = Type.DOUBLE if problem.dtype == "float64" else Type.FLOAT
         self._virtual_uids = itertools.count(Uid.VIRTUAL)
 
-    def tensor(self, uid: int, shape: Shape | None = None) -> Descriptor:
-        """Describe a dense tensor, by default of the result's shape."""
+    def tensor(self, uid: int, shape: Shape | None = None, dtype: str = "") -> Descriptor:
+        """Describe a dense tensor, by default of the result's shape and of its uid's dtype."""
         problem = self.problem
         shape = shape or problem.shapes[2]
         virtual, by_value = uid >= Uid.VIRTUAL, uid in ON_HOST
-        is_wide = virtual or by_value or uid == Uid.SCALES
-        dtype = compute_dtype(problem.dtype) if is_wide else problem.dtype
+        stored = (*problem.dtypes, problem.bias_dtype, problem.dtypes[2])
+        dtype = dtype or (stored[uid - Uid.FIRST] if uid <= Uid.Z else self.real)
         aligned = not by_value and (problem.aligned or virtual or uid in _BY_CHANNEL)
         order = NHWC if self.filter_last and uid == Uid.SECOND else problem.order
         attributes: Attributes = {
             Attr.TENSOR_UNIQUE_ID: (Type.INT64, uid),
-            Attr.TENSOR_DATA_TYPE: (Type.DATA_TYPE, DTYPES[dtype].cudnn),
+            Attr.TENSOR_DATA_TYPE: (Type.DATA_TYPE, ALL_DTYPES[dtype].cudnn),
             Attr.TENSOR_DIMENSIONS: (Type.INT64, shape),
             Attr.TENSOR_STRIDES: (Type.INT64, dense_strides(shape, order)),
             Attr.TENSOR_BYTE_ALIGNMENT: (Type.INT64, ALIGNMENT if aligned else ITEMSIZE[dtype]),
@@ -151,22 +163,22 @@ class _Builder:
         }
         return Descriptor(self.library, Kind.TENSOR, attributes)
 
-    def virtual(self) -> Descriptor:
+    def virtual(self, dtype: str = "") -> Descriptor:
         """Describe an intermediate value, which is never stored in memory."""
-        return self.tensor(next(self._virtual_uids))
+        return self.tensor(next(self._virtual_uids), None, dtype)
 
-    def broadcast(self, uid: Uid) -> Descriptor:
+    def broadcast(self, uid: Uid, dtype: str = "") -> Descriptor:
         """Describe a tensor with a value for each channel, or a single scalar."""
         shape = self.problem.shapes[2]
         return self.tensor(
-            uid, (1, shape[1] if uid in _BY_CHANNEL else 1) + (1,) * (len(shape) - 2)
+            uid, (1, shape[1] if uid in _BY_CHANNEL else 1) + (1,) * (len(shape) - 2), dtype
         )
 
     def geometry(self) -> Descriptor:
         problem = self.problem
         mode = Mode.CONVOLUTION if problem.flip else Mode.CROSS_CORRELATION
         attributes: Attributes = {
-            Attr.CONVOLUTION_COMP_TYPE: (Type.DATA_TYPE, self.compute),
+            Attr.CONVOLUTION_COMP_TYPE: (Type.DATA_TYPE, ALL_DTYPES[self.summed].cudnn),
             Attr.CONVOLUTION_CONV_MODE: (Type.CONVOLUTION_MODE, mode),
             Attr.CONVOLUTION_SPATIAL_DIMS: (Type.INT64, len(problem.stride)),
             Attr.CONVOLUTION_PRE_PADDINGS: (Type.INT64, [pair[0] for pair in problem.padding]),
@@ -192,11 +204,11 @@ class _Builder:
         }
         return Descriptor(self.library, kind, attributes)
 
-    def pointwise(self, step: _Step, x: Descriptor, y: Descriptor) -> Descriptor:
+    def pointwise(self, step: _Step, x: Descriptor, y: Descriptor, dtype: str = "") -> Descriptor:
         mode, b, parameters = step
         function: Attributes = {
             Attr.POINTWISE_MODE: (Type.POINTWISE_MODE, mode),
-            Attr.POINTWISE_MATH_PREC: (Type.DATA_TYPE, self.compute),
+            Attr.POINTWISE_MATH_PREC: (Type.DATA_TYPE, ALL_DTYPES[dtype or self.real].cudnn),
             **parameters,
         }
         if mode == Pointwise.RELU_FWD:
@@ -243,11 +255,20 @@ class _Builder:
             steps.append(self.binary(Pointwise.ADD, scaled))
         if epilogue.bias:
             steps.append(self.binary(Pointwise.ADD, self.broadcast(Uid.BIAS)))
-        result = self.tensor(Uid.RESULT)
+        result, rounding = self.tensor(Uid.RESULT), self._rounding()
         if epilogue.activation != "hardswish":
-            return side + self._convolved(1.0, steps + self._activation(), result)
-        value = self.virtual()
-        return side + self._convolved(1.0, steps, value) + self._hardswish(value, result)
+            return side + self._convolved(1.0, steps + self._activation() + rounding, result)
+        value = self.virtual("" if steps else self.summed)
+        hardswish = self._chain(value, self._hardswish(value) + rounding, result)
+        return side + self._convolved(1.0, steps, value) + hardswish
+
+    def _rounding(self) -> list[_Step]:
+        """Round to even and then add the zero point, as ONNX does. cuDNN has no mode that rounds.
+
+        Adding 1.5 * 2**23 in float32 leaves no fraction. The second addend takes that away again.
+        """
+        addends = (Uid.ROUNDER, Uid.ZERO_POINT) * _rounds(self.problem)
+        return [self.binary(Pointwise.ADD, self.broadcast(uid)) for uid in addends]
 
     def _activation(self) -> list[_Step]:
         epilogue = self.problem.epilogue
@@ -264,20 +285,24 @@ class _Builder:
             steps.insert(0, (Pointwise.RELU_FWD, {}, rectifiers[epilogue.activation]))
         return steps
 
-    def _hardswish(self, value: Descriptor, result: Descriptor) -> list[Descriptor]:
-        """Return the nodes of ``relu6(value + 3) / 6 * value``. cuDNN has no such mode."""
-        steps = [
+    def _hardswish(self, value: Descriptor) -> list[_Step]:
+        """Return the steps of ``relu6(value + 3) / 6 * value``. cuDNN has no such mode."""
+        return [
             self.binary(Pointwise.ADD, self.broadcast(Uid.THREE)),
             (Pointwise.RELU_FWD, {}, _CLIP_AT_SIX),
             self.binary(Pointwise.MUL, self.broadcast(Uid.SIXTH)),
             self.binary(Pointwise.MUL, value),
         ]
-        return self._chain(value, steps, result)
 
     def _convolved(self, alpha: float, steps: list[_Step], last: Descriptor) -> list[Descriptor]:
-        """Return the convolution and then the steps, which end in ``last``."""
-        sums = self.virtual() if steps else last
-        return [self.convolution(sums, alpha, 0.0), *self._chain(sums, steps, last)]
+        """Return the convolution, any correction, and then the steps, which end in ``last``."""
+        sums = self.virtual(self.summed) if steps else last
+        chain = self._chain(sums, steps, last)
+        if not self.problem.x_zero_point:
+            return [self.convolution(sums, alpha, 0.0), *chain]
+        raw = self.virtual("int32")
+        step = self.binary(Pointwise.ADD, self.broadcast(Uid.CORRECTIONS, "int32"))
+        return [self.convolution(raw, alpha, 0.0), self.pointwise(step, raw, sums, "int32"), *chain]
 
     def _chain(self, first: Descriptor, steps: list[_Step], last: Descriptor) -> list[Descriptor]:
         """Return a node for each step. Each step reads the previous step's result."""

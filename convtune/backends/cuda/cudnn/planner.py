@@ -113,6 +113,8 @@ class Planner:
         for offer in offers:
             standby = offer.form.runtime and any("runtime:" not in name for name in fast)
             distinct.setdefault(offer.name, offer._replace(standby=standby))
+        if problem.result:  # unfused, an engine writes wide sums, and most lack tensor cores
+            return sorted(distinct.values(), key=lambda offer: not offer.form.fused)
         # An engine that stands by is never the heuristic's choice.
         return sorted(distinct.values(), key=lambda offer: offer.standby)
 
@@ -263,7 +265,7 @@ def _fast_fused(
     problem: Problem, fused: list[Offer], bare: list[Offer], fallbacks: list[Offer], capability: int
 ) -> set[str]:
     """Name the fused offers that are likely to beat a bare engine with a separate epilogue."""
-    if not has_pointwise_nodes(problem):  # only beta, which the bare engines take as well
+    if not (has_pointwise_nodes(problem) or problem.result):  # bare engines take beta as well
         return {offer.name for offer in fused}
     if problem.groups > 1 and problem.w[1] == 1:  # no fused engine is made for depthwise layers
         return set()

@@ -19,12 +19,11 @@ from convtune.core.dtypes import ITEMSIZE
 from convtune.core.problem import BACKWARD_DATA, FORWARD, Problem
 
 _MOST_CHANNELS = 4
-_CHANNEL_MULTIPLE = 8
 _REPAIRING_THREADS = 2**16  # few, since nearly always each only reads the flag
 
 
 def applies(problem: Problem) -> bool:
-    on_tensor_cores = ITEMSIZE[problem.dtype] == 2 or problem.tf32
+    on_tensor_cores = ITEMSIZE[problem.dtype] == 2 or problem.tf32 or problem.is_integer
     is_stem = problem.groups == 1 and problem.w[1] <= _MOST_CHANNELS and prod(problem.stride) > 1
     overlaps = all(map(int.__ge__, problem.w[2:], problem.stride)) and prod(problem.dilation) == 1
     return on_tensor_cores and is_stem and overlaps and problem.pass_ != BACKWARD_DATA
@@ -32,7 +31,8 @@ def applies(problem: Problem) -> bool:
 
 def needs_repair(problem: Problem) -> bool:
     """Tell whether there are zero taps that count. Their gradients are simply dropped."""
-    return problem.pass_ == FORWARD and any(map(int.__mod__, problem.w[2:], problem.stride))
+    may_meet_nan = problem.pass_ == FORWARD and not problem.is_integer
+    return may_meet_nan and any(map(int.__mod__, problem.w[2:], problem.stride))
 
 
 def rearranged(problem: Problem) -> Problem:
@@ -98,7 +98,8 @@ def bind_repair(
 
 def _phase_channels(problem: Problem) -> int:
     """Return the channels of one phase, padded so that all phases together suit tensor cores."""
-    multiple = _CHANNEL_MULTIPLE // gcd(_CHANNEL_MULTIPLE, prod(problem.stride))
+    total = 16 if problem.is_integer else 8
+    multiple = total // gcd(total, prod(problem.stride))
     return problem.w[1] + -problem.w[1] % multiple
 
 

@@ -18,9 +18,10 @@ struct Axis {
   Steps place, source, target;
 };
 
-// Each thread writes `run` neighbouring elements, which lie along one of the axes.
+// Each thread writes `run` neighbouring elements, which lie along one of the axes. In a copy of
+// bytes, those that exist get the bits `toggle` inverted, and the others are `fill`.
 struct Walk {
-  long long threads, run, run_axis, run_size, run_place, run_source;
+  long long threads, run, run_axis, run_size, run_place, run_source, toggle, fill;
   Axis axes[5];
 };
 
@@ -46,6 +47,8 @@ __device__ inline void copy_runs(
       const long long place = first + i * walk.run_place;
       const bool exists = inside && place >= 0 && place < walk.run_size;
       pack.at[i] = exists ? source[from + i * walk.run_source] : Stored(Real(0));
+      unsigned char& byte = reinterpret_cast<unsigned char&>(pack.at[i]);
+      if (sizeof(Stored) == 1) byte = exists ? byte ^ walk.toggle : walk.fill;
       if (flag && !isfinite(Real(pack.at[i]))) *flag = RAISED;
     }
     *reinterpret_cast<Pack<Stored, N>*>(target + to) = pack;
