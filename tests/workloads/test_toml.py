@@ -90,7 +90,7 @@ def test_files_as_editors_save_them(load, data):
         ("[defaults]\nbatch = 0\n" + LAYER, r"defaults.*batch has 0"),
         (LAYER.replace("filters = 6\n", ""), "filters must be given"),
         (LAYER + "batch = []", "batch is empty"),
-        (LAYER + "dtype = 'int8'", "dtype has 'int8'"),
+        (LAYER + "dtype = 'int4'", "dtype has 'int4'"),
         (LAYER + "bias = 'maybe'", "true or false"),
         (LAYER + "groups = 4", "does not divide the 6 channels of filters"),
         (LAYER + "dilation = 9", "spans 19 cells"),

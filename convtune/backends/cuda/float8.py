@@ -20,7 +20,7 @@ def is_float8(dtype: np.dtype[Any]) -> bool:
 
 def of_bytes(array: Array) -> Array:
     """View CuPy's array of bytes as float8. Slices and other views of the result keep its type."""
-    return array.view(type=_array_type(type(array)))
+    return array.view(type=_array_type())
 
 
 def as_bytes(array: Array) -> Array:
@@ -29,5 +29,7 @@ def as_bytes(array: Array) -> Array:
 
 
 @functools.cache
-def _array_type(base: type) -> type:
-    return type("Float8Array", (base,), {"dtype": numpy_dtype(FP8)})
+def _array_type() -> type:
+    import cupy
+
+    return type("Float8Array", (cupy.ndarray,), {"dtype": numpy_dtype(FP8)})

@@ -236,8 +236,8 @@ class Runtime:
         return self._cupy.asarray(host)
 
     def download(self, array: Array) -> NDArray[Any]:
-        host: NDArray[Any] = self._cupy.asnumpy(float8.as_bytes(array))
-        return host.view(array.dtype)
+        host: NDArray[Any] = self._cupy.asnumpy(float8.as_bytes(array)).view(array.dtype)
+        return host
 
     def copy(self, target: Array, source: Array) -> None:
         self._cupy.copyto(float8.as_bytes(target), float8.as_bytes(source))

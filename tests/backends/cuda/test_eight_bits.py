@@ -31,9 +31,9 @@ def first_named(gpu, layer, prefix):
     [
         ("a100", Layer(FUSED, "int8", 0, -7), []),
         ("l4", FLOAT8, []),
-        ("h100", Layer(FUSED._replace(dtype="uint8"), "uint8", 9, 101, frozen=True), ["copy"]),
+        ("b200", Layer(FUSED._replace(dtype="uint8"), "uint8", 9, 101, frozen=True), ["copy"]),
         ("h100", FLOAT8, []),
-        ("b200", Layer(FUSED._replace(activation="hardswish"), "bfloat16"), []),
+        ("h100", Layer(FUSED._replace(activation="hardswish"), "int8", 0, 5), []),
         ("b200", Layer(CASE, "int32", values="end"), []),
     ],
 )
