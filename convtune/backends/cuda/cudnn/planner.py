@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, suppress
 from itertools import takewhile
 
 from convtune.backends import watch
-from convtune.backends.cuda.cudnn import breadth, errata
+from convtune.backends.cuda.cudnn import breadth, errata, zero_points
 from convtune.backends.cuda.cudnn.constants import Heuristic, Status
 from convtune.backends.cuda.cudnn.engines import Config, Graph, Target
 from convtune.backends.cuda.cudnn.execution import ExecutionPlan
@@ -87,9 +87,10 @@ class Planner:
         """Return the families that cuDNN omits because NVIDIA's driver library is absent."""
         fused = Form(fused=True, runtime=not needs_runtime_fusion(problem))
         forms = dict.fromkeys([Form(), Form(fused=True), fused, fused._replace(nhwc=True)])
+        padded = zero_points.has_corrections(problem) and any(map(any, problem.padding))
         return [
             form.family(engine)
-            for form, graph in self._graphs(problem, forms)
+            for form, graph in self._graphs(problem, (f._replace(padded=padded) for f in forms))
             for engine, _ in graph.every_engine()
             if _needs_driver(graph, engine) and not self._objection(problem, form, engine)
         ]
