@@ -1,8 +1,8 @@
 """Time ``convtune.signal`` and ``ndimage`` beside SciPy on the CPU: ``python -m bench.signals``.
 
 Each case is compared with the fastest of SciPy's ways to the same result, at the default settings,
-from an empty cache. Every rival allocates its result. Peak memory is what tracemalloc sees, which
-leaves out the buffers inside SciPy's compiled code.
+once its shapes are tuned. Every rival allocates its result. Peak memory is what tracemalloc sees,
+which leaves out the buffers inside SciPy's compiled code.
 
 In the last rows, every call has a shape that the process has not met. With ``--checks``, the
 compiled FFT is also timed without the check of its results, and on data that is hard for it.
@@ -104,6 +104,8 @@ def is_wrong(found: np.ndarray, exact: np.ndarray) -> bool:
 
 def measure(name: str, make: Callable[[], Rivals], rounds: int, checks: bool) -> Row:
     ours, calls = make()
+    with ct.settings(on_miss="tune"):  # or steps of other cases' searches would be timed
+        ours()
     wrong = is_wrong(ours(), next(iter(calls.values()))())
     screened = {name: min(timer(call)(1) for _ in range(2)) for name, call in calls.items()}
     calls = {n: c for n, c in calls.items() if screened[n] < _HOPELESS * min(screened.values())}

@@ -2,29 +2,29 @@
 
 import functools
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from convtune.backends.base import Backend
-from convtune.backends.device import Array, running
+from convtune.backends.device import Array
 from convtune.conv.complex import conjugate, parts
 from convtune.conv.integers import exact_sums
 from convtune.core.dtypes import DTYPES
 from convtune.core.problem import Shape
 from convtune.errors import ArgumentError
-from convtune.filtering.arguments import as_array, as_number, check_reach, check_word, checked_axes
+from convtune.filtering.arguments import as_array, as_number, check_word, checked_axes
+from convtune.filtering.modes import BOUNDARIES, Options, check_shapes, recipe_for
 from convtune.filtering.passes import apply_in_turn
+from convtune.filtering.problems import one_call
 from convtune.filtering.separable import separated
-from convtune.filtering.stencil import Reach, Stencil
+from convtune.filtering.stencil import Stencil
 from convtune.interop.arrays import check_alike
 from convtune.interop.foreign import takes_foreign_arrays
 
 __all__ = ["convolve", "convolve2d", "correlate", "correlate2d", "fftconvolve", "oaconvolve"]
 
 _MODES, _METHODS = ("full", "valid", "same"), ("auto", "direct", "fft")
-_BORDERS = {"fill": "constant", "wrap": "wrap", "symm": "reflect"}
-_BORDERS |= {"pad": "constant", "circular": "wrap", "symmetric": "reflect"}
 # The dtype of the sums, for each floating dtype of a result.
 _SUMMED_IN = {name: dtype.compute for name, dtype in DTYPES.items()}
 
@@ -75,7 +75,7 @@ def convolve(
     >>> smooth.shape, np.allclose(smooth, 1)
     ((40, 50), True)
     """
-    return _compute(in1, in2, _Options(mode, method, boundary))
+    return _compute(in1, in2, Options(mode, method, boundary))
 
 
 @takes_foreign_arrays
@@ -103,7 +103,7 @@ def correlate(
     >>> signal.correlate(trace, pulse, "valid")
     array([ 2,  9, 14,  9])
     """
-    return _compute(in1, in2, _Options(mode, method, boundary, correlates=True))
+    return _compute(in1, in2, Options(mode, method, boundary, correlates=True))
 
 
 @takes_foreign_arrays
@@ -132,7 +132,7 @@ def fftconvolve(in1: Any, in2: Any, mode: str = "full", axes: Any = None) -> Arr
     array([[ 1.,  3.,  5.,  3.],
            [ 1.,  1.,  1., -3.]])
     """
-    return _compute(in1, in2, _Options(mode, is_spectral=True), axes)
+    return _compute(in1, in2, Options(mode, is_spectral=True), axes)
 
 
 @takes_foreign_arrays
@@ -150,7 +150,7 @@ def oaconvolve(in1: Any, in2: Any, mode: str = "full", axes: Any = None) -> Arra
     >>> signal.oaconvolve([1, 2, 3, 4], [0.5, 0.5], "valid")
     array([1.5, 2.5, 3.5])
     """
-    return _compute(in1, in2, _Options(mode, is_spectral=True), axes)
+    return _compute(in1, in2, Options(mode, is_spectral=True), axes)
 
 
 @takes_foreign_arrays
@@ -173,7 +173,7 @@ def convolve2d(
     array([[11,  3, 12],
            [13,  7, 14]])
     """
-    return _compute(in1, in2, _Options(mode, "auto", boundary, is_2d=True), fill=fillvalue)
+    return _compute(in1, in2, Options(mode, "auto", boundary, is_2d=True), fill=fillvalue)
 
 
 @takes_foreign_arrays
@@ -195,45 +195,26 @@ def correlate2d(
     >>> signal.correlate2d([[1, 2, 4]], [[-1, 1]], "same", "wrap")
     array([[ 1,  2, -3]])
     """
-    options = _Options(mode, "auto", boundary, correlates=True, is_2d=True)
+    options = Options(mode, "auto", boundary, correlates=True, is_2d=True)
     return _compute(in1, in2, options, fill=fillvalue)
 
 
-class _Options(NamedTuple):
-    mode: str
-    method: str = "auto"
-    boundary: str = "fill"
-    correlates: bool = False
-    is_spectral: bool = False  # follow the conventions of ``fftconvolve``
-    is_2d: bool = False  # or those of ``convolve2d``
-
-
-class _Recipe(NamedTuple):
-    """How a convolution of two shapes becomes a cross-correlation of an image with a kernel."""
-
-    swapped: bool  # in2 is the image
-    image: tuple[slice, ...]  # the part of the image that the result depends on
-    kernel: tuple[slice, ...]  # likewise, and reversed where it slides
-    reach: Reach
-    result: Shape
-
-
-def _compute(in1: Any, in2: Any, options: _Options, axes: Any = None, fill: Any = 0) -> Array:
+def _compute(in1: Any, in2: Any, options: Options, axes: Any = None, fill: Any = 0) -> Array:
     check_word(options.mode, "mode", _MODES)
     check_word(options.method, "method", _METHODS)
-    check_word(options.boundary, "boundary", _BORDERS)
+    check_word(options.boundary, "boundary", BOUNDARIES)
     (in1, backend), (in2, other) = as_array(in1, "in1"), as_array(in2, "in2")
     check_alike("in2", other.name, None, backend.name, None, "in1")
     dtype, summed_in = _dtypes(in1.dtype, in2.dtype, options.is_spectral)
-    _check_shapes(in1.shape, in2.shape, options)
-    fill = _checked_fill(fill, dtype) if _BORDERS[options.boundary] == "constant" else 0
-    with running(backend, "signal"), np.errstate(all="ignore"):
+    check_shapes(in1.shape, in2.shape, options)
+    fill = _checked_fill(fill, dtype) if BOUNDARIES[options.boundary] == "constant" else 0
+    with one_call(backend, "signal"):
         if not in1.size or not in2.size:
             return backend.empty((0,) if options.is_spectral else in1.shape, dtype)
         if scalars := not in1.ndim:
             in1, in2, axes = in1[None], in2[None], None
         axes = None if axes is None else checked_axes(axes, in1.ndim)
-        recipe = _recipe(in1.shape, in2.shape, options, axes, fill != 0)
+        recipe = recipe_for(in1.shape, in2.shape, options, axes, fill != 0)
         if summed_in is not None:
             in1, in2 = _summable(backend, in1, summed_in), _summable(backend, in2, summed_in)
         if options.correlates:
@@ -244,7 +225,7 @@ def _compute(in1: Any, in2: Any, options: _Options, axes: Any = None, fill: Any 
             elif in2.dtype.kind == "c":
                 in2 = conjugate(backend, in2)
         image, kernel = (in2, in1) if recipe.swapped else (in1, in2)
-        border, plain = _BORDERS[options.boundary], options.method == "direct"
+        border, plain = BOUNDARIES[options.boundary], options.method == "direct"
         stencil = Stencil(kernel[recipe.kernel], recipe.reach, border, fill, plain)
         convolve = _integers if summed_in is None else _floats
         result = _cast(
@@ -278,75 +259,6 @@ def _checked_fill(value: Any, dtype: np.dtype[Any]) -> Any:
     if dtype.kind in "bi" and not -(2**63) <= fill < 2**63:
         raise ArgumentError(f"fillvalue is {fill}, which is no int64; convert an input to float64")
     return dtype.type(fill).item() if dtype.kind in "bi" else fill
-
-
-def _check_shapes(first: Shape, second: Shape, options: _Options) -> None:
-    if options.is_2d and not len(first) == len(second) == 2:
-        raise _refusal(first, second, "two axes each")
-    if len(first) != len(second):
-        raise _refusal(first, second, "the same number of axes")
-    if not options.is_spectral and (0 in second or (0 in first and options.mode != "same")):
-        raise _refusal(first, second, "no empty array")
-
-
-def _refusal(first: Shape, second: Shape, expected: str) -> ArgumentError:
-    return ArgumentError(f"in1 and in2 have the shapes {first} and {second}; expected {expected}")
-
-
-@functools.lru_cache(256)
-def _recipe(
-    first: Shape, second: Shape, options: _Options, axes: Shape | None, has_fill: bool
-) -> _Recipe:
-    has_border = (has_fill or _BORDERS[options.boundary] != "constant") and options.mode != "valid"
-    sliding = _sliding_axes(first, second, options, axes, has_border)
-    # With zeros around them the inputs commute, and the smaller is the better kernel.
-    sizes = [(prod([shape[axis] for axis in sliding]), prod(shape)) for shape in (first, second)]
-    swapped = (
-        sizes[1][1] > sizes[0][1] if options.is_2d else sizes[1] > sizes[0]
-    ) and not has_border
-    steps: list[tuple[slice, slice, tuple[int, int] | None, int]] = []
-    for axis, (n, m) in enumerate(zip(first, second, strict=True)):
-        start, count = _window(n, m, options)
-        size, taps = (m, n) if swapped else (n, m)
-        if axis in sliding:
-            before, after = taps - 1 - start, start + count - size
-            crop = slice(max(0, -before), size + min(0, after))
-            steps.append((crop, slice(None, None, -1), (max(0, before), max(0, after)), count))
-        elif n == 1:  # the results along this axis are those of in2's cells
-            crops = slice(None), slice(start, start + count)
-            steps.append((crops[swapped], crops[not swapped], None, count))
-        else:
-            steps.append((slice(None), slice(None), None, n))
-    recipe = _Recipe(swapped, *zip(*steps, strict=True))
-    check_reach(recipe.reach, first if swapped else second, "in1" if swapped else "in2")
-    return recipe
-
-
-def _sliding_axes(
-    first: Shape, second: Shape, options: _Options, axes: Shape | None, has_border: bool
-) -> list[int]:
-    """Return the axes to convolve. Where an input has the length 1, that is mere broadcasting."""
-    if axes == ():
-        raise ArgumentError("axes is empty; expected at least one axis, or None for all")
-    both = [axis for axis, m in enumerate(second) if m > 1 and (first[axis] > 1 or has_border)]
-    sliding = [axis for axis in both if axes is None or axis in axes]
-    if any(first[axis] != second[axis] for axis in both if axis not in sliding):
-        raise _refusal(first, second, f"them to broadcast along all axes but {axes}")
-    compared = sliding if options.is_spectral else range(len(first))
-    larger = {first[axis] > second[axis] for axis in compared if first[axis] != second[axis]}
-    if options.mode == "valid" and len(larger) > 1:
-        expected = "one to be at least as large as the other along every axis, for mode='valid'"
-        raise _refusal(first, second, expected)
-    return sliding
-
-
-def _window(first: int, second: int, options: _Options) -> tuple[int, int]:
-    """Return the start and the length of a mode's part of the full result, along one axis."""
-    if options.mode == "same":
-        return (second if options.is_2d and options.correlates else second - 1) // 2, first
-    if options.mode == "valid":
-        return min(first, second) - 1, abs(first - second) + 1
-    return 0, first + second - 1
 
 
 def _floats(backend: Backend, image: Array, stencil: Stencil, shape: Shape) -> Array:

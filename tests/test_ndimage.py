@@ -107,7 +107,7 @@ def test_integer_results_are_truncated_and_wrap_around(device):
         found = ndimage.correlate(device.array(image), weights, output and np.dtype(output))
         exact = scipy.ndimage.correlate(image, weights, output and np.dtype(output))
         assert_like(device.host(found), exact)
-    large = np.uint64([2**63 + 2**12, 5])
+    large = np.uint64([2**63 + 2**12, 2**63 - 2**10, 2**53 - 1, 5])
     assert device.host(ndimage.correlate1d(device.array(large), [1])).tolist() == large.tolist()
 
 
@@ -132,6 +132,15 @@ def test_an_output_may_be_any_view_and_overlap_the_input(device, dtype, mode):
             output = view(image := device.array(values))
             assert getattr(ndimage, name)(image, second, output=output, mode=mode) is output
             assert_like(device.host(output), exact)
+
+
+@pytest.mark.parametrize("dtype", [">f4", ">f8", ">c8", ">c16", ">i2", ">u8"])
+def test_an_output_in_the_other_byte_order(dtype):
+    image, weights = draw(np.random.default_rng(0), (5, 6), dtype), np.array([[1, 2, 5]])
+    weights = weights * (1 + 2j) if image.dtype.kind == "c" else weights
+    exact = scipy.ndimage.convolve(image, weights)
+    for output in (np.empty_like(image), image):
+        assert_like(ndimage.convolve(image, weights, output).astype(exact.dtype), exact)
 
 
 def test_other_kinds_of_input():

@@ -75,7 +75,7 @@ def complex_sum(backend: Backend, array: Array, axes: Shape) -> Array:
 
 
 def _real_dtype(array: Array) -> np.dtype[Any]:
-    return np.dtype(f"f{array.dtype.itemsize // 2}")
+    return np.dtype(f"{array.dtype.byteorder}f{array.dtype.itemsize // 2}")
 
 
 def parts(array: Array) -> Array:

@@ -105,9 +105,13 @@ def _truncated(backend: Backend, sums: Array, out: Array) -> Array:
     A sum that misses a whole number only by its rounding errors counts as that number. Otherwise
     the mean of equal pixels would be one less or not, by the order of its terms.
     """
+    ufunc = backend.elementwise
     if sums.dtype == np.float64:  # sums in float32 get here only if they are exact
-        sums = backend.elementwise("subtract", backend.elementwise("add", sums, _SNAP), _SNAP)
+        snapped = ufunc("subtract", ufunc("add", sums, _SNAP), _SNAP)
+        if out.dtype.itemsize == 8:  # from 2**52 on, the addition could drop a whole bit
+            backend.assign(snapped, sums, where=ufunc("greater", ufunc("absolute", sums), _SNAP))
+        sums = snapped
     if out.dtype == np.uint64 and backend.extremes(sums)[1] >= 2**63:
-        high = backend.elementwise("greater_equal", sums, 2.0**63)
-        backend.assign(sums, backend.elementwise("subtract", sums, 2.0**64), where=high)
+        high = ufunc("greater_equal", sums, 2.0**63)
+        backend.assign(sums, ufunc("subtract", sums, 2.0**64), where=high)
     return backend.converted(sums, _INT32 if out.dtype.itemsize < 4 else _INT64)

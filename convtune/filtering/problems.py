@@ -13,11 +13,13 @@ spatial axis with one tap, which saves transposing the image and the result.
 import functools
 from itertools import groupby
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from convtune import backends, config
 from convtune.backends.base import Backend
-from convtune.backends.device import Array
+from convtune.backends.device import Array, running
 from convtune.config import Settings
 from convtune.conv.calls import NAMES
 from convtune.conv.plan import array_plan
@@ -25,12 +27,16 @@ from convtune.core.problem import DEFAULT_SLOPE, FORWARD, NCHW, Shape
 from convtune.descriptors import ConvolutionDescriptor
 from convtune.filtering.stencil import MOST_AXES, Reach, Stencil, result_shape
 from convtune.interop.arrays import describe
+from convtune.tuning.search.gradual import outer_call
 from convtune.tuning.tuner import tuner
 
 _SAMPLES, _GROUPS, _FILTERS, _SPATIAL = range(4)
 _SHORT_AXIS = 16  # a last axis that is shorter, such as one of colours, cannot fill a vector
 _SHORT_SIGNAL = 256  # shorter signals are quicker as the rows of one image than as samples
 _MOST_DILATED_TAPS = 256  # for more, an FFT is worth a transposition: it takes no dilation
+# Complex results are made with their filters last, and then transposed. A large result is made
+# a few filters at a time, so that it is transposed from the cache.
+_COMPLEX_FILTERS, _LARGE_RESULT = 4, 2**24
 
 
 class _Axis(NamedTuple):
@@ -50,6 +56,20 @@ class _Recipe(NamedTuple):
     conv: ConvolutionDescriptor
 
 
+class one_call(running):
+    """The context of a public function, in which a shape counts once and NumPy gives no warning."""
+
+    def __enter__(self) -> None:
+        super().__enter__()
+        self._token, self._silence = outer_call.set(object()), np.errstate(all="ignore")
+        self._silence.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self._silence.__exit__(*error)
+        outer_call.reset(self._token)
+        super().__exit__(*error)
+
+
 def correlate(backend: Backend, image: Array, stencil: Stencil, out: Array) -> None:
     """Write the sums to ``out``, whatever the stencil's border. All arrays have one dtype."""
     kernel = stencil.kernel
@@ -60,13 +80,25 @@ def correlate(backend: Backend, image: Array, stencil: Stencil, out: Array) -> N
     x, w = dense(backend, image).reshape(x_shape), dense(backend, kernel).reshape(w_shape)
     y, given = sums.reshape(y_shape), config.current()
     settings = _settings(given, given.gives_on_miss, stencil.plain)
+    is_large_bank = y.nbytes > _LARGE_RESULT and x_shape[:2] == (1, 1)
+    if is_large_bank and y.dtype.kind == "c" and backend.name == "cpu":
+        for at in range(0, len(w), _COMPLEX_FILTERS):
+            some = slice(at, at + _COMPLEX_FILTERS)
+            _forward(backend, x, w[some], y[:, some], conv, settings)
+    else:
+        _forward(backend, x, w, y, conv, settings)
+    if sums is not out:
+        backend.copy(out, sums)
+
+
+def _forward(
+    backend: Backend, x: Array, w: Array, y: Array, conv: ConvolutionDescriptor, settings: Settings
+) -> None:
     request = (FORWARD, conv, NCHW, None, False, False, None, DEFAULT_SLOPE, NAMES[FORWARD])
     arrays = describe(x, "x"), describe(w, "w"), None, None, describe(y, "out")
     chooser = backends.for_call(backend, settings.threads)
     plan = tuner.plans(array_plan, request, arrays, chooser, settings)
     plan.run((x, w, None, None, y, 1.0, 0.0))
-    if sums is not out:
-        backend.copy(out, sums)
 
 
 def dense(backend: Backend, array: Array) -> Array:

@@ -4,7 +4,7 @@ The passes keep the accuracy promise between them. Each is a plain sum of few te
 of their kernels is within a few roundoffs of every single weight, and is exact for whole weights.
 """
 
-from math import frexp, prod
+from math import frexp, isclose, prod
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,8 @@ def separated(stencil: Stencil, cells: int) -> list[Stencil]:
     keeps_border = stencil.border != "constant" or stencil.fill == 0
     if not (len(axes) > 1 and saves and keeps_border and prod(taps) == kernel.size):
         return [stencil]
+    if not _may_be_product(kernel.reshape(taps[0], -1)):
+        return [stencil]
     return [
         stencil._replace(
             kernel=factor,
@@ -41,6 +43,13 @@ def separated(stencil: Stencil, cells: int) -> list[Stencil]:
         )
         for axis, factor in _factors(kernel, axes).items()
     ] or [stencil]
+
+
+def _may_be_product(rows: NDArray[Any]) -> bool:
+    """Look at four weights in the middle, which is enough to rule out most kernels."""
+    row, column = (length // 2 for length in rows.shape)
+    (a, b), (c, d) = rows[row - 1 : row + 1, column - 1 : column + 1].tolist()
+    return isclose(a * d, b * c, rel_tol=1e-4)
 
 
 def _factors(kernel: NDArray[Any], axes: list[int]) -> dict[int, NDArray[Any]]:

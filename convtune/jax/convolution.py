@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import jax
@@ -74,10 +75,11 @@ def _convolve(lhs: Array, rhs: Array, arguments: tuple[Any, ...], settings: int)
     ours = functools.partial(_restated, given, y.dtype, settings)
     if not (mesh := y.sharding.mesh).explicit_axes:
         return ours(lhs, rhs)
-    if not _shards_only_samples(x, w, y, given):
-        return with_lax(lhs, rhs)
-    specs = x.sharding.spec, PartitionSpec()
-    return jax.shard_map(ours, mesh=mesh, in_specs=specs, out_specs=y.sharding.spec)(lhs, rhs)
+    if _shards_only_samples(x, w, y, given):
+        specs = {"in_specs": (x.sharding.spec, PartitionSpec()), "out_specs": y.sharding.spec}
+        with suppress(ValueError):  # newer JAX refuses if a ``vmap`` has all of the mesh's axes
+            return jax.shard_map(ours, mesh=mesh, **specs)(lhs, rhs)
+    return with_lax(lhs, rhs)
 
 
 _jitted = jax.jit(_convolve, static_argnums=(2, 3), inline=True)

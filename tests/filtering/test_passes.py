@@ -6,11 +6,13 @@ from functools import reduce
 import numpy as np
 import pytest
 import scipy.ndimage
+import scipy.signal
 
 import convtune as ct
 from convtune import ndimage, signal
-from convtune.filtering import borders, separable
+from convtune.filtering import borders, problems, separable
 from convtune.filtering.stencil import Stencil
+from convtune.tuning.search import gradual
 from tests import hard_data
 from tests.hard_data import pick
 from tests.support import counting, random
@@ -129,6 +131,24 @@ def test_only_shapes_that_recur_are_tuned_unless_on_miss_is_given(quick_searches
     assert counts.tuned == 1
     with ct.settings(on_miss="error"), pytest.raises(ct.CacheMissError):
         function(trace[:98], kernel)
+
+
+def test_the_tiles_of_one_image_are_no_recurrence(all_are_large, monkeypatch):
+    steps = []
+    monkeypatch.setattr(gradual, "SHARE", 1000)
+    monkeypatch.setattr(gradual.Gradual, "_advance", lambda _: steps.append(1))
+    image = np.ones((200, 60), "uint8")
+    for calls in range(1, gradual.RECURS + 1):
+        ndimage.convolve(image, np.ones((3, 3)))
+        assert bool(steps) == (calls == gradual.RECURS)
+
+
+def test_a_large_bank_of_complex_filters(monkeypatch):
+    monkeypatch.setattr(problems, "_LARGE_RESULT", 0)
+    rng = np.random.default_rng(0)
+    image, bank = draw(rng, (1, 20, 30), "complex128"), draw(rng, (9, 4, 5), "complex128")
+    exact = scipy.signal.fftconvolve(image, bank, axes=(1, 2))
+    assert_like(signal.fftconvolve(image, bank, axes=(1, 2)), exact)
 
 
 def test_a_recording_warms_them(quick_searches, tmp_path, restart):

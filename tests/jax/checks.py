@@ -135,6 +135,12 @@ def test_sharding(kind, expected):
     assert not found[0].sharding.is_fully_replicated
 
 
+def test_vmap_over_a_sharded_axis(expected):
+    mesh = jax.make_mesh((2,), ("a",), (AxisType.Explicit,))
+    samples = jax.device_put(X[:, None], NamedSharding(mesh, P("a")))
+    assert_same(jax.jit(jax.vmap(ours, (0, None)))(samples, W), np.asarray(expected[0])[:, None])
+
+
 def test_exported_code_needs_no_convtune(expected):
     exported = jax.export.export(jax.jit(with_gradients(ours)), platforms=["cpu", "tpu"])(X, W)
     assert "custom_call" not in exported.mlir_module()

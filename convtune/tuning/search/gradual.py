@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
 from math import inf
 
@@ -26,6 +27,8 @@ _MULTIPLICATIONS_PER_SECOND, _BYTES_PER_SECOND = 1.5e15, 1e13
 
 # ``tune(query, may_skip)``. With ``may_skip``, returns False if another process is already tuning.
 Tune = Callable[[Query, bool], Stepwise[bool]]
+# Stands for a public call that runs a problem many times, as on tiles. That is not recurring.
+outer_call: ContextVar[object] = ContextVar("outer_call", default=None)
 
 
 @dataclass
@@ -34,6 +37,7 @@ class Demand:
 
     calls: int = 0
     seconds: float = 0.0
+    outer_call: object = None  # the last one
     settled: bool = False  # its search has begun, or has ended
     stored: bool = False  # its search has ended with an entry in the cache
     skip_until: float = inf  # until this time, leave it to a process that has claimed it
@@ -63,9 +67,10 @@ class Gradual:
                 demand = self._demands[query] = Demand()
 
         def book(seconds: float) -> bool:
-            seconds = max(seconds, least)
+            seconds, outer = max(seconds, least), outer_call.get()
             with self._books:
-                demand.calls += 1
+                demand.calls += outer is None or outer is not demand.outer_call
+                demand.outer_call = outer
                 demand.seconds += seconds
                 if demand.calls >= RECURS and not demand.settled:
                     self._waiting[query] = demand
