@@ -18,7 +18,7 @@ from convtune.filtering.arguments import (
     check_word,
     checked_axes,
 )
-from convtune.filtering.borders import BORDERS
+from convtune.filtering.borders import BORDERS, folded
 from convtune.filtering.images import filtered, refuse_capture
 from convtune.filtering.problems import one_call
 from convtune.filtering.stencil import Reach, Stencil
@@ -219,6 +219,7 @@ def gaussian_filter(
         if (deviation := _real(deviation, "sigma")) > _LEAST_SIGMA:
             cells = int(_real(truncate, "truncate") * deviation + 0.5) if cells is None else cells
             line = _gaussian(deviation, _count(derivative, "order"), _count(cells, "radius"))
+            line = line if derivative else folded(line, image.shape[axis], _MODES[word])
             stencils.append(Stencil(*_placed(line, (axis,), [0], image.ndim), _MODES[word], cval))
     # The passes' errors add up, so an FFT may run only if the whole kernel is allowed that much.
     taps = prod([stencil.kernel.size for stencil in stencils])

@@ -1,7 +1,7 @@
 """The convolutions of ``scipy.signal``, on NumPy and CuPy arrays."""
 
 import functools
-from math import prod
+from math import inf, nan, prod
 from typing import Any
 
 import numpy as np
@@ -227,7 +227,7 @@ def _compute(in1: Any, in2: Any, options: Options, axes: Any = None, fill: Any =
         image, kernel = (in2, in1) if recipe.swapped else (in1, in2)
         border, plain = BOUNDARIES[options.boundary], options.method == "direct"
         stencil = Stencil(kernel[recipe.kernel], recipe.reach, border, fill, plain)
-        convolve = _integers if summed_in is None else _floats
+        convolve = _integers if summed_in is None else _any_floats
         result = _cast(
             backend, convolve(backend, image[recipe.image], stencil, recipe.result), dtype
         )
@@ -261,6 +261,26 @@ def _checked_fill(value: Any, dtype: np.dtype[Any]) -> Any:
     return dtype.type(fill).item() if dtype.kind in "bi" else fill
 
 
+def _any_floats(backend: Backend, image: Array, stencil: Stencil, shape: Shape) -> Array:
+    """Keep a kernel's NaN or infinity out of the results in which it meets only the padding."""
+    kernel = stencil.kernel
+    # Looking at a kernel on a GPU would wait for that.
+    if backend.name != "cpu" or np.isfinite(kernel).all() or not stencil.pads_with_zeros:
+        return _floats(backend, image, stencil, shape)
+
+    def sums(x: Array, w: Array) -> Array:
+        return _floats(backend, x, stencil._replace(kernel=w), shape)
+
+    marks = ~np.isfinite(kernel)
+    signs = marks * np.sign(np.nan_to_num(kernel.real))
+    result = sums(image, np.where(marks, signs, kernel))
+    count, balance = sums(np.ones(image.shape), marks.astype(float)), 0
+    if result.dtype.kind != "c":  # the terms of +inf, less those of -inf
+        balance = sums(np.sign(np.nan_to_num(image), dtype=float), signs.astype(float))
+    result += np.where(count, np.where(abs(balance) == count, balance * inf, nan), 0)
+    return result
+
+
 def _floats(backend: Backend, image: Array, stencil: Stencil, shape: Shape) -> Array:
     kernel = stencil.kernel
     dtype = np.result_type(image.dtype, kernel.dtype, stencil.fill)
@@ -274,7 +294,6 @@ def _floats(backend: Backend, image: Array, stencil: Stencil, shape: Shape) -> A
         stencil = stencil._replace(kernel=kernel, reach=(*stencil.reach, None))
     elif is_real[1]:
         stencil = stencil._replace(kernel=backend.converted(kernel, dtype))
-    # Looking at a kernel on a GPU would wait for that.
     may_separate = backend.name == "cpu" and not stencil.plain
     stencils = separated(stencil, image.size) if may_separate else [stencil]
     apply_in_turn(backend, image, stencils, out, out.dtype)

@@ -77,6 +77,9 @@ def test_a_kernel_many_times_as_large_as_the_image(mode):
         "ijkl,kl", np.lib.stride_tricks.sliding_window_view(padded, (21, 29)), weights
     )
     assert_like(ndimage.correlate(image, weights, mode=mode), exact)
+    for shape in ((1, 2), (3, 4)):
+        options = {"input": random(shape, "float64"), "sigma": 2.2, "mode": mode, "cval": 3}
+        assert_like(ndimage.gaussian_filter(**options), scipy.ndimage.gaussian_filter(**options))
 
 
 @pytest.mark.parametrize("name", ["correlate", "convolve", "correlate1d"])
@@ -152,6 +155,12 @@ def test_other_kinds_of_input():
         )
     assert ndimage.correlate(3.0, 2.0) == 6 and ndimage.gaussian_filter(3, 1) == 3
     assert ndimage.convolve1d(np.float16([1, 2]), [1, 1]).tolist() == [3, 4]
+
+
+def test_an_output_on_disk_is_returned_itself(tmp_path):
+    output = np.memmap(tmp_path / "result", "float32", "w+", shape=3)
+    assert ndimage.convolve1d([1, 2, 4], [1, 1], output=output) is output
+    assert output.tolist() == [3, 6, 8]
 
 
 def test_tensors():

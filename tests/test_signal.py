@@ -309,6 +309,32 @@ def test_one_nan_reaches_only_its_own_sums(untuned, side):
     assert np.isnan(found).sum() == side**2
 
 
+@np.errstate(invalid="ignore")
+def test_nan_and_infinity_in_either_input_reach_only_their_own_sums(untuned):
+    for seed in range(60):
+        rng, dtype = np.random.default_rng(seed), ("float32", "float64", "complex128")[seed % 3]
+        in1, in2 = (rng.integers(-2, 3, rng.integers(2, 12)).astype(dtype) for _ in range(2))
+        for array in (in1, in2, in2)[: rng.integers(1, 4)]:
+            array[rng.integers(array.size)] = pick(rng, np.nan, np.inf, -np.inf)
+        exact = np.zeros(in1.size + in2.size - 1, dtype)
+        for at, value in enumerate(in1):
+            exact[at : at + in2.size] += value * in2
+        found = signal.convolve(in1, in2)
+        if exact.dtype.kind == "c":
+            found, exact = (np.where(np.isfinite(z), z, np.nan) for z in (found, exact))
+        np.testing.assert_array_equal(found, exact, f"seed {seed}", strict=True)
+
+
+@pytest.mark.parametrize("shape", [(20000,), (70, 90)])
+def test_an_autocorrelation_is_accurate_beside_its_peak(untuned, shape):
+    noise = random(shape) * np.linspace(0, 1, shape[-1], dtype="float32") ** 8
+    exact, size = (
+        scipy.signal.correlate(x, x, method="fft") for x in (wide(noise), wide(abs(noise)))
+    )
+    error = np.abs(signal.correlate(noise, noise) - exact)
+    assert (error <= 4096 * 2.0**-24 * size + 1e-14 * size.max()).all()
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_a_normalized_convolution_is_nan_inside_a_hole(untuned, dtype):
     image, known = np.random.default_rng(0).integers(0, 256, (512, 512)), np.ones((512, 512), dtype)

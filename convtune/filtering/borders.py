@@ -8,6 +8,10 @@ import functools
 from collections.abc import Iterator
 from itertools import product
 from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from convtune.core.problem import Shape
 from convtune.filtering.stencil import Reach, result_shape
@@ -46,9 +50,11 @@ def tiles(result: Shape, kernel: Shape) -> Iterator[Box]:
 @functools.lru_cache(256)
 def _cuts(result: Shape, kernel: Shape) -> list[list[tuple[int, int]]]:
     extent, cuts = list(result), []
+    # Along an axis that is shorter than the kernel, a patch is mostly border.
+    cells = TILE_CELLS // prod([max(1, m // n) for n, m in zip(result, kernel, strict=True)])
     for axis, (size, taps) in enumerate(zip(result, kernel, strict=True)):
         least = max(1, _LEAST_TILE * (taps - 1), _LEAST_RUN // prod(result[axis + 1 :]))
-        fitting = max(least, TILE_CELLS * size // prod(extent))
+        fitting = max(least, cells * size // prod(extent))
         count = max(1, round(size / fitting))
         extent[axis] = length = -(-size // count)
         starts = (min(at, size - length) for at in range(0, size, length))
@@ -94,10 +100,27 @@ def _run_at(at: int, most: int, size: int, border: str) -> tuple[int, slice | No
             length, edge = (min(most, -at), 0) if at < 0 else (most, size - 1)
             return length, None if border == "constant" else slice(edge, edge + 1)
     else:
-        period = {"wrap": size, "reflect": 2 * size, "mirror": 2 * size - 2}[border]
-        at %= period
+        at %= (period := _period(size, border))
         if at >= size:  # on the way back
             first, length = period - at - (border == "reflect"), min(most, period - at)
             return length, slice(first, first - length if first >= length else None, -1)
     length = min(most, size - at)
     return length, slice(at, at + length)
+
+
+def _period(size: int, border: str) -> int:
+    return {"wrap": size, "reflect": 2 * size, "mirror": max(1, 2 * size - 2)}[border]
+
+
+def folded(line: NDArray[Any], size: int, border: str) -> NDArray[Any]:
+    """Add up the weights that always read the same cell, where a centred kernel outgrows its axis.
+
+    The weights must have one sign, or an infinity in that cell would no longer give NaN.
+    """
+    if not 0 < size < (radius := len(line) // 2):
+        return line
+    places = np.arange(-radius, radius + 1)
+    if border == "constant" or border == "nearest":
+        return np.bincount(places.clip(-size, size) + size, line)
+    period = _period(size, border)
+    return np.bincount((places + period // 2) % period, line)

@@ -44,7 +44,7 @@ def filtered(
         filtered(backend, image[None], lifted, out[None], skips_zeros)
     elif out.size:
         (_complex if is_complex else _real_valued)(backend, image, stencils, out, skips_zeros)
-    return out
+    return output if isinstance(output, np.ndarray) else out  # perhaps of a subclass
 
 
 def _destination(backend: Backend, image: Array, output: Any, is_complex: bool) -> Array:

@@ -63,6 +63,16 @@ def test_a_border_takes_no_copy_of_the_image(dtype, side):
     assert peak < 4 * image.size / 2
 
 
+def test_the_border_of_a_short_axis_takes_little_memory():
+    image = np.ones((300, 300, 1))
+    ndimage.convolve1d(image, np.full(256, 1 / 256), output=image)
+    tracemalloc.start()
+    ndimage.convolve1d(image, np.full(256, 1 / 256), output=image)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 8 * image.nbytes and np.allclose(image, 1)
+
+
 def passes(kernel):
     stencil = Stencil(kernel, ((1, 1),) * kernel.ndim)
     with np.errstate(all="ignore"):

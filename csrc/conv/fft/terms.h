@@ -95,8 +95,10 @@ class Terms {
     }
 
     // Tells whether the magnitudes of a thin sample of a window's terms reach `needs` in all lanes.
-    APART bool sample_reaches(const Spot& spot, Vector needs) const {
+    APART bool sample_reaches(const Spot& spot, Vector needs) {
         const Box window = window_of(spot);
+        if (window.size[3] >= 64 && window.positions() >= 4096)
+            return stretches_reach(spot, window, needs);
         const Index every = min<Index>(window.positions() / 16, 31) | 1;
         Index step = every / 2;
         return each_tap_row(window, [&](Index channel, Index d, Index h, const Real* weight) {
@@ -176,6 +178,25 @@ class Terms {
                     if (row >= r && row - r < BATCH) sums[row - r] += factors[r] * value;
             }
         }
+    }
+
+    // A large window may need hundreds of terms, as beside the peak of an autocorrelation. Those
+    // of neighbouring taps are far quicker to add. This takes about a quarter of the taps.
+    INLINE bool stretches_reach(const Spot& spot, const Box& window, Vector needs) {
+        constexpr Index LENGTH = 32, APART_BY = 131;
+        const Real* values = padded() + cell_of(spot);
+        const Index starts = window.size[3] - LENGTH + 1;
+        Index at = 0;
+        return each_tap_row(window, [&](Index channel, Index d, Index h, const Real* weight) {
+            const Real* from = values + cell_of(channel * plan.tile[1] + d, h, window.start[3]);
+            for (; at < starts; at += APART_BY) {
+                Vector sums[4] = {};
+                UNROLL for (Index i = 0; i < LENGTH; i++)
+                    sums[i % 4] += magnitude(weight[-at - i] * load(from + at + i));
+                if (!any((needs -= (sums[0] + sums[1]) + (sums[2] + sums[3])) > 0)) return true;
+            }
+            return at -= starts, false;
+        });
     }
 
     Index positions() const { return plan.input[1] * plan.input[2] * plan.input[3]; }
