@@ -219,7 +219,7 @@ def test_tensors_give_a_tensor(untuned):
 def test_scalars_and_an_empty_signal(device, untuned):
     for name, pair in itertools.product(FUNCTIONS, [(2.0, 3), (2 + 1j, np.complex64(3j))]):
         found, theirs = (getattr(module, name)(*pair) for module in (signal, scipy.signal))
-        assert found == theirs and type(found) is type(theirs)
+        assert found == theirs and type(found) is theirs.dtype.type
     found = run(device, "convolve", np.ones((0, 3), "float32"), np.ones((2, 2), "float32"), "same")
     assert found.shape == (0, 3) and found.dtype == "float32"
 

@@ -9,6 +9,7 @@
 using Pair = xla::Request<xla::Work>;
 using Pointer = xla::Request<void*>;
 using Number = xla::Request<int>;
+using XLA_FFI_AnyExtension = decltype(XLA_FFI_Metadata_Extension::extension_base);  // names vary
 
 #define SAME(Ours, ours, Theirs, theirs)                                         \
     static_assert(offsetof(Ours, ours) == offsetof(XLA_FFI_##Theirs, theirs) && \
@@ -17,7 +18,7 @@ using Number = xla::Request<int>;
 static_assert(XLA_FFI_API_MAJOR == 0 && xla::ASKS_FOR_METADATA == XLA_FFI_Extension_Metadata);
 static_assert(xla::UNKNOWN_ERROR == XLA_FFI_Error_Code_UNKNOWN);
 static_assert(xla::OUT_OF_MEMORY == XLA_FFI_Error_Code_RESOURCE_EXHAUSTED);
-SAME(xla::Extension, kind, Extension_Base, type);
+SAME(xla::Extension, kind, AnyExtension, type);
 SAME(xla::Extension, metadata, Metadata_Extension, metadata);
 SAME(xla::Version, major, Api_Version, major_version);
 SAME(xla::Version, minor, Api_Version, minor_version);
