@@ -99,8 +99,17 @@ EMULATED Bits extended(__m128i bytes) { return LANEWISE(Bits, ((const Byte*)&byt
 
 }  // namespace emulated
 
-#ifndef __AVXVNNI__
+// CMakeLists.txt names the set.
+#ifdef EMULATES_avxvnni
+#define __AVXVNNI__ 1
+#else
 #define __AVX512F__ 1
+#endif
+#ifdef EMULATES_avx512bf16
+#define __AVX512BF16__ 1
+#endif
+#ifdef EMULATES_avx512vnni
+#define __AVX512VNNI__ 1
 #endif
 #define asm(...)  // no register holds so wide a vector
 

@@ -56,7 +56,8 @@ def run(name, selection, sanitize, own_threads):
     dtype = name.partition("_")[2]
     left_out = [other for other in DTYPES if other not in dtype] + ["counted_work"]
     selection = " and not ".join([f"({selection})", *left_out, *_UNSANITIZED * sanitize])
-    variables = {"PYTHONPATH": str(_HERE / "overlay")}
+    paths = str(_HERE / "overlay"), os.environ.get("PYTHONPATH")
+    variables = {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
     if sanitize:
         runtime = subprocess.check_output(["c++", "-print-file-name=libasan.so"], text=True)
         variables |= {"LD_PRELOAD": runtime.strip(), "ASAN_OPTIONS": "detect_leaks=0"}

@@ -120,7 +120,7 @@ def test_a_map_rounds_to_even_and_saturates_at_its_bounds(count):
 
 @pytest.mark.parametrize("channels", [3, 20, 1100])
 @pytest.mark.parametrize("dtype", ["int8", "uint8"])
-def test_pooling(dtype, channels):
+def test_maximum_and_average(dtype, channels):
     x = np.random.default_rng(0).integers(256, size=(2, 4, 6, channels)).astype(dtype)
     windows, shape = x.reshape(2, 2, 2, 3, 2, channels), (2, 2, 3, channels)
     coding, rows = Coding(dtype, 0.5, 7, *LIMITS[dtype]), (2, 24, channels)
