@@ -2,10 +2,12 @@
 
 A training step is one jitted function: a block with Flax's layouts, batch normalization and
 activations, the gradients of its weights and of its input, and an update of the weights.
+Each run tunes anew, in an empty cache.
 """
 
 import argparse
 import sys
+import tempfile
 from collections.abc import Callable
 from functools import partial
 from math import prod
@@ -15,6 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import convtune as ct
 from bench.harness import Results, Row, add_run_options, interleaved, timer
 from convtune.core.units import format_time
 from convtune.jax import conv_general_dilated
@@ -113,7 +116,8 @@ def main() -> int:
         every[name] = (TINY, tiny, _TINY_TARGET, 3 * options.rounds, jit)
     cases = [(name, partial(measure, name, *case)) for name, case in every.items()]
     results = Results(options.output, "cpu", vars(options))
-    results.gather([case for case in cases if options.only in case[0]], show)
+    with tempfile.TemporaryDirectory() as folder, ct.settings(cache_dir=folder):
+        results.gather([case for case in cases if options.only in case[0]], show)
     return results.status(any(row["wrong"] for row in results.rows))
 
 

@@ -9,6 +9,9 @@
 
 #include <pthread.h>
 #include <sched.h>
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
 
 #include <atomic>
 #include <new>
@@ -268,10 +271,21 @@ inline Error ask_python(const Call& call, int device, void* stream, bool& writte
     return failure;
 }
 
+// A large block is mapped anew for each call. In small pages, touching it can take as long as the
+// convolution. NumPy gives the same advice, so a search has timed the plan with it.
+inline void prefer_huge_pages([[maybe_unused]] char* memory, [[maybe_unused]] size_t size) {
+#ifdef MADV_HUGEPAGE
+    constexpr size_t HUGE_PAGE = 2 << 20;
+    const size_t skipped = -reinterpret_cast<size_t>(memory) % HUGE_PAGE;
+    if (size >= 2 * HUGE_PAGE) madvise(memory + skipped, size - skipped, MADV_HUGEPAGE);
+#endif
+}
+
 inline Error run_plan(const Call& call, const Plan& plan) {
     constexpr size_t LINE = 64;
     char* memory = static_cast<char*>(std::malloc(plan.workspace + LINE));
     if (!memory) return error(call, "cpu has no room for convtune's workspace", OUT_OF_MEMORY);
+    prefer_huge_pages(memory, plan.workspace);
     Arguments arguments{call.operands.items[0]->data, call.operands.items[1]->data,
                         call.results.items[0]->data};
     arguments.alpha = 1;
