@@ -141,10 +141,10 @@ def quantization(dtype: Any, x_zero_point: Any, y_zero_point: Any) -> Quantizati
 
 
 def _zero_point(value: Any, name: str) -> int:
-    """Quantizers keep a zero point as an integer of any library, or as an array without axes."""
+    """Quantizers keep a zero point as an integer of any library, or as an array with one element."""
     if not isinstance(value, bool):
         with suppress(TypeError):
-            return operator.index(value)
+            return operator.index(value[0] if getattr(value, "shape", ()) == (1,) else value)
     raise ArgumentTypeError(f"{name} is {value!r}; expected one integer, for the whole array")
 
 

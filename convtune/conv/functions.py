@@ -135,16 +135,16 @@ def conv_forward(
     >>> ct.conv_forward(x, w, padding=1, stride=2, activation="relu").shape
     (2, 4, 4, 4)
     """
-    if type(x) is type(w) is ndarray and conv is z is beta is out is None and alpha is _UNSCALED:
+    numbers = None
+    if dtype is not None or x_zero_point is not ZERO or y_zero_point is not ZERO:
+        numbers = quantization(dtype, x_zero_point, y_zero_point)
+    elif type(x) is type(w) is ndarray and conv is z is beta is out is None and alpha is _UNSCALED:
         options = (padding, stride, dilation, groups, mode, layout, activation)
-        unquantized = dtype is None and x_zero_point is y_zero_point is ZERO
-        is_usual = unquantized and negative_slope is DEFAULT_SLOPE
-        if is_usual and (plan := usual_plan(x, w, bias, options)):
+        if negative_slope is DEFAULT_SLOPE and (plan := usual_plan(x, w, bias, options)):
             return plan.run((x, w, bias, None, None, 1.0, 0.0))
     conv = convolution(conv, padding, stride, dilation, groups, mode)
     given = (x, w, bias, z, out, scalar_or_scales(alpha), residual_scale(beta, z))
     function = checked_activation(activation, negative_slope)
-    numbers = quantization(dtype, x_zero_point, y_zero_point)
     return _compute(FORWARD, conv, layout, given, None, function, None, numbers)
 
 

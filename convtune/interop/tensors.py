@@ -63,7 +63,8 @@ def as_array(tensor: Tensor, name: str) -> Array:
     try:
         dtype = dtype_of(tensor.dtype)
     except TypeError:
-        raise ArgumentTypeError(f"{name} has the dtype {tensor.dtype}; expected a float") from None
+        wanted = "a plain integer, as from int_repr()" if tensor.is_quantized else "a float"
+        raise ArgumentTypeError(f"{name} has the dtype {tensor.dtype}; expected {wanted}") from None
     tensor = resolved(tensor)
     strides = tuple(step * dtype.itemsize for step in tensor.stride())
     try:

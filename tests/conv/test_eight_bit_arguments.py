@@ -72,7 +72,7 @@ def test_a_frozen_layer_is_checked_when_it_is_made():
 
 def test_descriptors_and_numpys_zero_points(quick_searches):
     x, w = ct.TensorDescriptor(X.shape, "uint8"), ct.FilterDescriptor.of(W)
-    plan = ct.plan_forward(x, w, x_zero_point=np.array(3, "uint8"))
+    plan = ct.plan_forward(x, w, x_zero_point=np.array([3], "uint8"))
     assert plan(X.astype("uint8"), W).tolist() == (Y.astype(int) * -36).tolist()
     assert ct.conv_forward(*FLOATS, dtype=np.float32, x_zero_point=0).dtype == "float32"
 

@@ -40,6 +40,7 @@ _ACTIVATIONS: dict[str | None, Callable[[Values], Any]] = {
 }
 
 
+@np.errstate(over="ignore")  # unscaled sums of integers are large
 def activated(problem: Problem, linear: Values) -> Values:
     if problem.epilogue.activation == "leaky_relu":
         return np.where(linear > 0, linear, problem.epilogue.slope * linear)

@@ -61,3 +61,10 @@ def test_faults(dtype, zero_point, result, epilogue, faults):
     trial = Trial(backends.host(), problem, 0)
     assert trial.fault(Pointwise(problem)) is None
     assert [f for f in (*COMMON, *faults) if not trial.fault(Pointwise(problem, f))] == []
+
+
+def test_unscaled_sums_under_a_sigmoid_give_no_warning():
+    case = Case("forward", (1, 64, 1, 9), (8, 64, 1, 1), Geometry.plain(2), "int8", "NHWC")
+    problem = Layer(case._replace(activation="sigmoid"), "float32").problem
+    candidate = backends.host().build(problem, "tap")
+    assert Trial(backends.host(), problem, candidate.workspace).fault(candidate) is None

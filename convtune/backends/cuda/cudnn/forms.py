@@ -50,7 +50,7 @@ class Form(NamedTuple):
     wlast: bool = False  # a frozen filter is channels-last, and the other tensors are not
     padded: bool = False  # x is copied with its padding, and cuDNN pads nothing
     s2d: bool = False  # space-to-depth: x and w are rearranged for a stride of 1
-    channels: int = 1  # C, and unless that has 8 bits K, is padded with zeros to a multiple of this
+    channels: int = 1  # C and K are padded with zeros to a multiple of this; in 8 bits, only C
     parts: int = 1  # the batch runs in this many equal parts
 
     @property

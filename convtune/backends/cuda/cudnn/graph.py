@@ -137,6 +137,7 @@ class _Builder:
         self.library = library
         self.problem = problem
         self.filter_last = filter_last
+        # The dtypes of the sums, and of the values after them. An int32 result never meets a float.
         self.summed = compute_dtype(problem.dtype)
         self.real = "int32" if problem.result == "int32" else epilogue_dtype(problem.dtype)
         # The type must be right: cuDNN silently accepts scalars of the wrong type.
