@@ -141,7 +141,7 @@ def quantization(dtype: Any, x_zero_point: Any, y_zero_point: Any) -> Quantizati
 
 
 def _zero_point(value: Any, name: str) -> int:
-    """Quantizers keep a zero point as an integer of any library, or as an array with one element."""
+    """Quantizers keep a zero point as any library's integer, or as an array with one element."""
     if not isinstance(value, bool):
         with suppress(TypeError):
             return operator.index(value[0] if getattr(value, "shape", ()) == (1,) else value)

@@ -38,7 +38,7 @@ FP8 = "float8_e4m3fn"
 QUANTIZED = {
     "int8": Dtype(1, 7, "int32", None, "signed char", 3, 3, None, 3, None, "i8 s8"),
     "uint8": Dtype(1, 8, "int32", None, "unsigned char", 8, 6, None, 2, None, "u8"),
-    FP8: Dtype(1, 4, "float32", None, "__nv_fp8_e4m3", 28, 12, None, 17, None, "fp8 float8 e4m3"),
+    FP8: Dtype(1, 4, "float32", None, "__nv_fp8_e4m3", 28, 12, None, 17, None, "fp8 e4m3"),
     "int32": Dtype(4, 31, "int32", None, "int", 10, 4),
 }
 ALL_DTYPES = DTYPES | QUANTIZED
