@@ -6,6 +6,9 @@
 #pragma once
 
 #include "conv/direct.h"
+#ifdef FLOAT32
+#include "conv/sliding.h"
+#endif
 
 class Depthwise {
   public:
@@ -377,6 +380,10 @@ struct DepthwiseMethod : UsualMethod {
         const Task& task = offers.task;
         const Index tile = (task.channels_last ? 512 : 2048) * tile_spread(task);
         if (task.groups == 1) return;
+#ifdef FLOAT32
+        // Inside a network that method is the faster, though a search may find the two level.
+        if (task.frozen && SlidingMethod::applies(task) && !offers.exhaustive) return;
+#endif
         offer_tiles(offers, task.frozen && task.channels_last ? 768 : tile, true);
     }
 

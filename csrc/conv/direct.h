@@ -337,7 +337,7 @@ struct DirectMethod : UsualMethod {
     PLANNING static void offer_for(Offers& offers, Index channel_bytes) {
         const Task& task = offers.task;
         if (task.groups > 1 && task.channels * task.filters == 1) return;  // it is depthwise
-        if (task.frozen && task.channels_last) return offer_tiles(offers, fetched_tile(task));
+        if (task.frozen && task.channels_last) return offer_fetched(offers);
         // The buffers fill half of the core's cache, yet a tile must repay reading the filter.
         const Index sources = task.transposed() ? task.filters : task.channels * task.phases();
         const Index fitting = CACHES.core / 2 / ((sources + 64) * channel_bytes);
@@ -345,11 +345,14 @@ struct DirectMethod : UsualMethod {
         offer_tiles(offers, tile * tile_spread(task));
     }
 
-    // With nothing to pack, a tile may be so small that the next one is fetched ahead.
-    static Index fetched_tile(const Task& task) {
-        const Index position = (task.channels + task.filters) * sizeof(Element);
+    // With nothing to pack, a tile may be so small that the next one is fetched ahead. Still
+    // smaller ones are slower in a network, though a search would prefer their workspace.
+    static void offer_fetched(Offers& offers) {
+        const Index position = (offers.task.channels + offers.task.filters) * sizeof(Element);
         Index tile = 768;
         while (tile > 96 && tile * position > cached() * Index(sizeof(Real))) tile /= 2;
-        return tile * tile_spread(task);
+        tile *= tile_spread(offers.task);
+        for (Division division : offers.divisions)
+            offers.add_tiles(division, {tile, tile * 2}, {tile / 2, tile / 4, tile * 4});
     }
 };

@@ -50,16 +50,19 @@ class Tiled {
         if (plan.pass == BACKWARD_FILTER) return sum_filter(operands);
         if (plan.frozen) filters = (Real*)operands.second;  // what `pack` has made
         else if (plan.whole_filter) pack(operands.second, filters);
-        // Cores differ in speed. With few tiles, a thread that is done takes over single blocks.
-        const Index tiles = plan.tiles();
-        bool few = plan.threads() > 1 && tiles * cut.groups * block_parts < 16 * plan.threads();
-        Index slices = !Kernel::TRANSFORMS && few ? ceil_div(cut.blocks, block_parts) : 1;
+        // Cores differ in speed. With few tiles, a thread that is done takes over some blocks.
+        const Index tiles = plan.tiles(), items = tiles * cut.groups * block_parts;
+        const Index wanted = ceil_div(ITEMS_FOR_A_THREAD * plan.threads(), items);
+        const bool is_sliced = !Kernel::TRANSFORMS && plan.threads() > 1;
+        const Index slices = is_sliced ? min(wanted, ceil_div(cut.blocks, block_parts)) : 1;
         each_share(tiles, slices, [&](Worker& worker, Index tile, Index group, Range blocks) {
             convolve_tile(operands, worker, tile, group, blocks);
         });
     }
 
   private:
+    static constexpr Index ITEMS_FOR_A_THREAD = 4;  // more would cost more than they even out
+
     // One thread's buffers.
     struct Worker {
         Ahead ahead;
