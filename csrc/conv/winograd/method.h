@@ -41,6 +41,14 @@ inline Index fitting_tile(const Task& task, Cells cells) {
     return parts.square() * 128 / parts.directions();
 }
 
+// A search times ordinary data. A small gain there is lost on activations such as GELU's, whose
+// faint channels leave the check in doubt about many results.
+inline bool saves_enough(const Task& task, Cells cells) {
+    const Decomposition parts(task, cells);
+    const double plain = 1.0 * task.taps() / (task.transposed() ? task.phases() : 1);
+    return parts.products() < 0.7 * plain * parts.square();
+}
+
 // The estimate of one likely schedule, or infinity if a normal search has no use for the squares.
 // Squares of 2 serve where few positions share the cost of the filter's spectra, and where those
 // of 4 would fail backward-filter's check. Squares of 6 round so much that, on a network's
@@ -50,7 +58,8 @@ PLANNING inline double likely_seconds(const Task& task, Cells cells) {
     const bool small_serve = volume(task.output) <= 2048 * lattices || task.pass == BACKWARD_FILTER;
     const Index side = cells[2] == cells[3] ? cells[3] : 0;
     const bool is_likely = side == 4 || (side == 2 && small_serve);
-    if (!is_likely || !applies(task, cells)) return Limits::infinity();
+    if (!is_likely || !applies(task, cells) || !saves_enough(task, cells))
+        return Limits::infinity();
     Plan plan{task, {{1, 1}, fitting_tile(task, cells), true}};
     fit(plan, cells);
     plan.whole_filter = plan.frozen || plan.tiles() > 1;
