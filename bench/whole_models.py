@@ -28,25 +28,37 @@ import convtune.torch
 from bench.harness import Results, Row, add_run_options, pick_device, timer
 from bench.networks import for_inference
 
-# Each case's network and batch, and its target against the faster engine.
-CASES = {
-    "resnet50": ("resnet50", 1, 1.05),
-    "resnet50_batch8": ("resnet50", 8, 1.15),
-    "mobilenet_v2": ("mobilenet_v2", 1, 0.9),
-    "unet": ("unet", 1, 2.0),
-    "vae_decoder": ("vae_decoder", 1, None),
-    "hifigan": ("hifigan", 1, None),
-    "resnet50_bfloat16": ("resnet50", 1, 1.0),
-    "resnet50_batch8_bfloat16": ("resnet50", 8, 1.0),
+# Each case's network and batch. These are judged against the faster engine.
+MODELS = {
+    name: (name, 1)
+    for name in (
+        *("resnet50", "densenet121", "efficientnet_b0", "mobilenet_v3", "convnext_tiny"),
+        *("segformer_b0", "wav2vec2", "vae_decoder", "diffusion_unet", "segresnet3d", "unet3d"),
+    )
 }
+# These are judged against eager PyTorch.
+TRAINING = {
+    f"{name}_training": (name, 8) for name in ("resnet18", "resnet50", "unet", "mobilenet_v2")
+}
+CASES = MODELS | {"mobilenet_v2": ("mobilenet_v2", 1)} | TRAINING
 # These run only when ``--cases`` names them.
 OTHER_CASES = {
-    "resnet50_batch32_bfloat16": ("resnet50", 32, None),
-    "resnet50_batch32_training": ("resnet50", 32, None),
-    "small": ("small", 4, None),
-    "small_training": ("small", 4, None),
+    "hifigan": ("hifigan", 1),
+    "resnet50_batch8": ("resnet50", 8),
+    "resnet50_bfloat16": ("resnet50", 1),
+    "resnet50_batch32_bfloat16": ("resnet50", 32),
+    "resnet50_batch32_training": ("resnet50", 32),
+    "small": ("small", 4),
+    "small_training": ("small", 4),
 }
-MEAN_TARGET = 1.3
+# Some cases, a summary of their speed-ups, and its target.
+TARGETS: list[tuple[str, Any, Callable[[list[float]], float], float]] = [
+    ("the models", MODELS, median, 1.25),
+    ("the models", MODELS, min, 0.95),
+    ("mobilenet_v2", ["mobilenet_v2"], min, 1.15),
+    ("the training steps", TRAINING, geometric_mean, 1.6),
+    ("the training steps", TRAINING, min, 1.15),
+]
 # How many times as fast as another side ``optimize`` should be on an H100.
 GPU_TARGETS = {
     "resnet50_bfloat16": {"pytorch": 3, "inductor": 1},
@@ -138,12 +150,12 @@ def training(model: nn.Module, x: Tensor) -> Call:
     """Return a step that gives the loss. On a GPU it runs under autocast, in bfloat16."""
     # With a rate of zero every side keeps the same weights, however often it is timed.
     optimizer = torch.optim.SGD(model.train().parameters(), lr=0.0)
-    labels = torch.arange(len(x), device=x.device) % 10
 
     def step() -> Tensor:
         optimizer.zero_grad()
         with torch.autocast(x.device.type, torch.bfloat16, enabled=x.is_cuda):
-            loss = nn.functional.cross_entropy(model(x), labels)
+            scores = model(x)
+            loss = nn.functional.cross_entropy(scores, torch.zeros_like(scores[:, 0], dtype=int))
         loss.backward()
         optimizer.step()
         return loss.detach()
@@ -195,7 +207,7 @@ def checked_calls(case: str, model: nn.Module, x: Tensor, sides: list[str]) -> d
 
 
 def measure(case: str, sides: list[str], rounds: int, device: str = "cpu") -> Row:
-    network, batch, target = (CASES | OTHER_CASES)[case]
+    network, batch = (CASES | OTHER_CASES)[case]
     model, x = for_inference(network, batch)
     if device != "cpu":
         form = torch.channels_last if x.dim() == 4 else torch.contiguous_format
@@ -205,18 +217,19 @@ def measure(case: str, sides: list[str], rounds: int, device: str = "cpu") -> Ro
         calls = checked_calls(case, model, x, sides)
         turns = [{side: turn(call, device) for side, call in calls.items()} for _ in range(rounds)]
     seconds = {side: median(each[side] for each in turns) for side in calls}
-    row = {"case": case, "seconds": seconds, "target": target if device == "cpu" else None}
-    if "optimize" in calls and (engines := [side for side in calls if side in ENGINES]):
-        best = min(engines, key=seconds.__getitem__)
-        row["ratio"] = seconds[best] / seconds["optimize"]
-        row["worst"] = min(each[best] / each["optimize"] for each in turns)
+    row = {"case": case, "seconds": seconds}
+    ours, peers = ("convert", ["pytorch"]) if case.endswith("training") else ("optimize", ENGINES)
+    if ours in calls and (peers := [side for side in calls if side in peers]):
+        best = min(peers, key=seconds.__getitem__)
+        row["ratio"] = seconds[best] / seconds[ours]
+        row["worst"] = min(each[best] / each[ours] for each in turns)
     return row
 
 
 def print_row(row: Row, sides: list[str], device: str) -> None:
     seconds = row["seconds"]
     times = (f"{seconds.get(side, nan) * 1e3:11.2f}" for side in sides)
-    verdict = [f"{row[key]:6.2f}" for key in ("ratio", "worst", "target") if row.get(key)]
+    verdict = [f"{row[key]:6.2f}" for key in ("ratio", "worst") if row.get(key)]
     print(f"{row['case']:25}", *times, *verdict)
     for side, target in GPU_TARGETS.get(row["case"], {}).items():
         if device != "cpu" and {side, "optimize"} <= seconds.keys():
@@ -228,7 +241,8 @@ def print_row(row: Row, sides: list[str], device: str) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--cases", nargs="+", choices=CASES | OTHER_CASES, default=list(CASES))
-    parser.add_argument("--sides", nargs="+", choices=SIDES, default=list(SIDES))
+    usual = ["optimize", "convert", "pytorch", *ENGINES]
+    parser.add_argument("--sides", nargs="+", choices=SIDES, default=usual)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--cache-dir", default="off", help="a cache to keep the searches in")
     add_run_options(parser)
@@ -237,14 +251,15 @@ def main() -> int:
     device, sides = pick_device(options.device), options.sides
     ct.configure(cache_dir=options.cache_dir)
     results = Results(options.output, device, vars(options))
-    print(f"{'median ms':25}", *(f"{side:>11}" for side in sides), " ratio  worst  target")
-    cases = [(c, partial(measure, c, sides, options.rounds, device)) for c in options.cases]
+    print(f"{'median ms':25}", *(f"{side:>11}" for side in sides), " ratio  worst")
+    work = [(c, partial(measure, c, sides, options.rounds, device)) for c in options.cases]
     torch.backends.cudnn.benchmark = device != "cpu"
-    results.gather(cases, partial(print_row, sides=sides, device=device))
-    rows = [row for row in results.rows if not row["case"].endswith("bfloat16")]
-    if ratios := [row["ratio"] for row in rows if "ratio" in row]:
-        mean, middle = geometric_mean(ratios), median(ratios)
-        print(f"float32: geometric mean {mean:.2f} (target {MEAN_TARGET}), median {middle:.2f}")
+    results.gather(work, partial(print_row, sides=sides, device=device))
+    ratios = {row["case"]: row["ratio"] for row in results.rows if "ratio" in row}
+    for title, cases, summary, target in TARGETS:
+        if device == "cpu" and ratios.keys() >= set(cases):
+            found = summary([ratios[case] for case in cases])
+            print(f"{summary.__name__} of {title}: {found:.2f} (target {target})")
     return results.status(wrong=False)
 
 
