@@ -38,10 +38,14 @@ class Check {
     // Takes in a panel's source channels from `first` on, of which there are `all`.
     void summarise(Panel taps, FilterPart slab, Index first, Index all, Real* panel) {
         const bool is_last = first + slab.sources == all;
-        summariser.add(taps, slab, first == 0, is_last, (Summary*)(panel + spectra));
+        summariser.add(taps, slab, first, is_last, (Summary*)(panel + spectra));
     }
 
-    void use_filter(const Element* data) { w = data; }
+    // A run of blocks begins. What it gives must not depend on which thread has done the others.
+    void use_filter(const Element* data) { w = data, gave_up = false; }
+
+    // Once a block was summed plainly nearly everywhere, the tile's next blocks go straight there.
+    bool has_given_up() const { return gave_up; }
 
     void begin_tile(const Element* data, const Box& tile, Range channels) {
         around.begin(tile), errors.begin_tile(tile), plain.begin(data, tile, channels);
@@ -64,19 +68,22 @@ class Check {
 
     // Tells whether the block's results can go out as they are. If not, they go to `sums`.
     APART bool vouches() {
+        if (gave_up) return doubt_all(), false;
         Lanes is_fractional{};
         for (Index v = 0; v < vectors; v++) {
             norms[v] = filters[v].weights.norm(plan.source_channels());
-            growths[v] = Growth(filters[v], norms[v], cut, terms, around.has_faint_channels());
+            growths[v] = Growth(filters[v], norms[v], cut, terms, around.faintness());
             is_fractional |= filters[v].is_fractional;
         }
         rounds = !any(is_fractional) && plain.is_whole();
         if (rounds) return doubt_rounding(), false;
         doubt_bounds();
         if (doubt_count) look_closer();
+        gave_up = 4 * doubt_count > 3 * positions;
         return doubt_count == 0;
     }
 
+    bool keeps_some() const { return doubt_count < positions; }
     Patch sums() const { return {plain.sums(), cut.width}; }
 
     APART void mend() {
@@ -105,7 +112,7 @@ class Check {
     Real* const unpacked;  // the taps of one chunk
     Index* const doubts;   // positions
     Index unpacked_chunk, doubt_count, positions;
-    bool rounds;
+    bool rounds, gave_up;
     Index vectors;  // of the block
     Summary filters[MOST_VECTORS];
     Vector norms[MOST_VECTORS];
@@ -120,6 +127,11 @@ class Check {
                 doubts[count] = first + at, count -= found[Sizes::lane(at)];
         }
         doubt_count = count;
+    }
+
+    void doubt_all() {
+        for (doubt_count = 0; doubt_count < positions; doubt_count++)
+            doubts[doubt_count] = doubt_count;
     }
 
     // Whole operands have whole results. Rounding finds those, if the error is under a half.
@@ -159,26 +171,46 @@ class Check {
     }
 
     // Step 2 for each filter, and step 3. A position's row of `sums` holds the S that it lacks.
+    // Step 3 costs about half a plain sum, so it stops if it clears too few of a sample.
     APART void look_closer() {
+        constexpr Index SAMPLE = 16;
         with_constant<1, MOST_VECTORS>(vectors, [&](auto count) INLINED {
             doubt_lanes<count.value>();
-            for (Index chunk = 0; chunk < cut.chunks && doubt_count; chunk++) {
-                plain.rank(chunk, chunks[chunk].part.sources);
-                const Real* taps = taps_of(chunk);
+        });
+        const Index tried = doubt_count > 3 * SAMPLE ? SAMPLE : 0;
+        Index* const rest = doubts + tried;
+        for (Index at = 0; at < tried; at++)
+            std::swap(doubts[at], doubts[at * doubt_count / tried]);
+        Index* const kept = uncleared(doubts, rest);
+        Index* end = doubts + doubt_count;
+        if (2 * (kept - doubts) <= tried) end = uncleared(rest, end);
+        doubt_count = kept - doubts + (end - rest);
+        std::memmove(kept, rest, (end - rest) * sizeof(Index));
+    }
+
+    // Moves the positions that step 3 does not clear to the front, and returns their end.
+    APART Index* uncleared(Index* first, Index* end) {
+        for (Index chunk = 0; chunk < cut.chunks && first < end; chunk++) {
+            plain.rank(chunk, chunks[chunk].part.sources);
+            const Real* taps = taps_of(chunk);
+            with_constant<1, MOST_VECTORS>(vectors, [&](auto count) INLINED {
                 auto is_cleared = [&](Index at) {
                     return plain.probe<count.value>(at, taps, chunk);
                 };
-                doubt_count = std::remove_if(doubts, doubts + doubt_count, is_cleared) - doubts;
-            }
-        });
+                end = std::remove_if(first, end, is_cleared);
+            });
+        }
+        return end;
     }
 
     template <int Vectors>
     INLINE void doubt_lanes() {
-        Vector floors[Vectors], shortfalls[Vectors], of_tap[Vectors], worst[Vectors];
+        Vector floors[Vectors], shortfalls[Vectors], of_tap[Vectors];
+        Vector worst[Vectors], ceiling[Vectors];
         UNROLL for (int v = 0; v < Vectors; v++) {
             const Weights& weights = filters[v].weights;
             floors[v] = weights.floor, worst[v] = growths[v].worst() * norms[v];
+            ceiling[v] = growths[v].ceiling() * norms[v];
             shortfalls[v] = root(weights.shortfall), of_tap[v] = root(weights.tap_shortfall);
         }
         Index kept = 0;
@@ -186,15 +218,16 @@ class Check {
             const Sizes& sizes = around.from(*at & -LANES);
             const Index lane = Sizes::lane(*at & (LANES - 1));
             const Real* error = errors.at(*at);
+            const Real unit = sizes.reach[lane] / PROMISED;
             Lanes doubtful{};
             UNROLL for (int v = 0; v < Vectors; v++) {
-                const Vector needed = load(error + v * LANES) * (sizes.reach[lane] / PROMISED);
+                const Vector needed = load(error + v * LANES) * unit;
                 const Vector lost =
                     lesser(shortfalls[v] * sizes.norm[lane], of_tap[v] * sizes.spread[lane]);
                 const Vector least = floors[v] * (sizes.sum[lane] - lost);
                 const Lanes lacks = ~((least > needed) | (needed == 0));
-                const Vector limit = worst[v] * (sizes.reach[lane] / PROMISED);
-                const Vector most = lesser(greater(limit / 2, 2 * needed), ALIGNED * limit);
+                const Vector most =
+                    lesser(greater(worst[v] * (unit / 2), 2 * needed), ceiling[v] * unit);
                 const Vector or_nan = most + 0 * most;  // no sum can clear an infinite error
                 store(plain.sums() + *at * cut.width + v * LANES, lacks ? or_nan : 0);
                 doubtful |= lacks;

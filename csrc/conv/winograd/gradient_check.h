@@ -77,6 +77,8 @@ class GradientCheck {
         if (choose_ways(bound)) sparse.copy_gradient(cells, grid.steps, channels);
     }
 
+    bool vouches_for_any() const { return std::count(ways, ways + plan.channels, Way::FAST); }
+
     void use_gradient(const Element* data, Range channels) { dy = data, targets = channels; }
 
     // Sums the doubtful channels of a chunk, and calls vouch(channel) for each of the others.

@@ -14,7 +14,7 @@ namespace winograd {
 
 // The channels of each term that are summed in registers at a time. Short sums err less.
 INLINE Index run_of(const Blocking& cut, Index terms) {
-    return min<Index>(cut.chunk, terms > 2 ? 32 : 64);
+    return min<Index>(cut.chunk, terms > 2 ? LONGEST_RUN / 2 : LONGEST_RUN);
 }
 
 // Norms take a filter's taps, and a square's cells, as unrelated. Where they line up with a
@@ -27,24 +27,34 @@ class Growth {
     Growth() = default;
 
     // A point of a spectrum sums `terms` terms of the decomposition, run by run.
-    APART Growth(const Summary& filters, Vector norm, const Blocking& cut, Index terms, bool faint)
+    APART Growth(const Summary& filters, Vector norm, const Blocking& cut, Index terms,
+                 Faintness source)
         : most(root(Real(terms))) {
         const Index run = run_of(cut, terms);
         const Real length = run * terms + cut.chunks * ceil_div(cut.chunk, run);
         auto relative = [&](Vector size) { return norm == 0 ? 0 : size / norm; };
         // Errors add up in full where terms repeat, or are too small to change the sum.
         slope = 14 + length;
-        // The transforms' own errors average out, unless a few channels dominate.
+        // Errors average out, unless a few channels dominate.
         const Vector peak = relative(filters.weights.largest);
-        least = at_least(at_most(20 * peak * peak, 14), max<Real>(5, Real(2.5) * most));
+        least = at_least(at_most(28 * peak * peak, 24), max<Real>(5, Real(2.5) * most));
+        // The source's signs may make a run's sum rise and fall, which the spectrum does not show.
+        least = greater(least, 13 * relative(root(filters.heaviest)));
         // Sums that rise and fall again leave no trace in the spectrum: within a chunk, or else
         // from one chunk or term to the next.
         least = greater(least, Real(3.6) * most * (relative(filters.recoil) - 1));
         const Real steps = root(Real(cut.chunk));
         if (terms * cut.chunks > 1)
             least = relative(filters.drift) > Real(0.6) * steps ? slope * most : least;
-        // The terms of faint channels may all be lost, and the spectrum does not show that.
-        if (faint) least = greater(least, splat(2 * ALIGNED * slope * most));
+        // The spectrum does not show the terms that a large one swallows, nor those that are so
+        // alike that they round the same way. Gradients behind a batch norm have faint channels,
+        // but unless many weights are weak too, it takes very faint ones to lose a term.
+        const Real channels = cut.plan.source_channels();
+        const Lanes are_weak = filters.weights.tap_shortfall > 3 + Real(0.06) * channels;
+        const Lanes are_alike = filters.alike > 4 + Real(0.2) * channels;
+        const Vector at_worst = greater(least, splat(2 * ALIGNED * slope * most));
+        if (source.faint) least = source.very_faint ? at_worst : are_weak ? at_worst : least;
+        least = are_alike ? at_worst : least;
         // Equal terms all round the same way.
         const Vector equal = at_most(3 * filters.repeats, 1);
         bias = equal * (1 + 2 * ALIGNED * equal * equal) * length;
@@ -61,6 +71,9 @@ class Growth {
     }
 
     INLINE Vector worst() const { return at(splat(most)); }
+
+    // Every addition errs in full and the same way, and the taps line up with the transform.
+    INLINE Vector ceiling() const { return ALIGNED * (slope * most + bias); }
 
   private:
     Vector least, bias;

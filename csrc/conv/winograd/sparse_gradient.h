@@ -15,7 +15,7 @@ class SparseGradient {
         const Index* stride = plan.stride;
         const Index cells = plan.source_of(plan.tile_at(0)).positions();
         const bool serves = stride[1] * stride[2] * stride[3] == 1 && cells < INT32_MAX / cut.width;
-        most = serves ? cells * 5 / 8 : 0;
+        most = serves ? cells * 3 / 8 : 0;
         counts = arena.take<Index>(plan.channels);
         lists = arena.take<Cell>(plan.channels * (most + 1));
         padded = arena.take(serves * 2 * cells * cut.width);

@@ -7,11 +7,14 @@
 
 namespace winograd {
 
+constexpr Index LONGEST_RUN = 64;  // of channels that are summed in registers at a time
 constexpr Real DENSE = 4;  // a higher floor bounds S better, unless the source has many zeros
 
 struct Summary {
     Weights weights;      // its squares are those of the largest tap
     Vector repeats{};     // the share of the weights that are about as large as another channel's
+    Vector alike{};       // a tap's most weights that are within an eighth of the one before
+    Vector heaviest{};    // the most squares that a tap has in one run of channels
     Vector drift{};       // the most that a tap's running sum over the channels has reached
     Vector recoil{};      // and the most by which it has then come back
     Vector dense_shortfall{}, dense_tap_shortfall{};  // from a floor that is DENSE times as high
@@ -30,6 +33,7 @@ struct Summary {
         weights.largest = greater(weights.largest, other.weights.largest);
         weights.floor = lesser(weights.floor, other.weights.floor);
         repeats = greater(repeats, other.repeats), is_fractional |= other.is_fractional;
+        alike += other.alike, heaviest = greater(heaviest, other.heaviest);
         drift = greater(drift, other.drift), recoil = greater(recoil, other.recoil);
     }
 };
@@ -43,8 +47,8 @@ class Summariser {
     Summariser(const Blocking& cut, Arena& arena)
         : count(cut.plan.taps()), all_taps(arena.take<Tap>(count * cut.width / LANES)) {}
 
-    // Takes in the next slab of a panel.
-    APART void add(Panel slab, FilterPart part, bool is_first, bool is_last, Summary* summaries) {
+    // Takes in the next slab of a panel, which begins at channel `first`.
+    APART void add(Panel slab, FilterPart part, Index first, bool is_last, Summary* summaries) {
         for (Index v = 0; v * LANES < part.targets; v++) {
             auto line = [&](Index tap) INLINED {
                 return Line<Real>{slab.data + tap * slab.plane + v * LANES, part.sources,
@@ -52,19 +56,23 @@ class Summariser {
             };
             Summary& summary = summaries[v];
             Tap* const taps = all_taps + v * count;
-            if (is_first) sample(line, summary), std::fill_n(taps, count, Tap{});
+            if (first == 0) sample(line, summary), std::fill_n(taps, count, Tap{});
             for (Index tap = 0; tap < count && !any(summary.is_fractional); tap++)
                 summary.is_fractional = line(tap).fractions();
             const Vector floor = summary.weights.floor, per_floor = 1 / floor;
             for (Index number = 0; number < count; number++) {
                 Tap& tap = taps[number];
                 Weights sums;
-                Vector total{}, dense{};
+                Vector total{}, dense{}, last{};
+                Lanes alike{};
                 line(number).each([&](Vector w) INLINED {
                     const Vector share = Weights::lack(w, per_floor / DENSE);
                     sums.add(w, per_floor), total += w, dense += share * share;
+                    alike -= magnitude(magnitude(w) - last) < last / 8, last = magnitude(w);
                 });
-                tap.dense_shortfall += dense;
+                tap.dense_shortfall += dense, tap.alike += __builtin_convertvector(alike, Vector);
+                tap.of_run = first % LONGEST_RUN ? tap.of_run + sums.squares : sums.squares;
+                summary.heaviest = greater(summary.heaviest, tap.of_run);
                 tap.squares += sums.squares, tap.shortfall += sums.shortfall;
                 tap.drift = greater(tap.drift, magnitude(tap.total += total));
                 summary.weights.largest = greater(summary.weights.largest, sums.largest);
@@ -77,7 +85,7 @@ class Summariser {
     static constexpr Real FLOOR = 0.14;  // of the mean weight
 
     struct Tap {
-        Vector squares{}, shortfall{}, dense_shortfall{}, total{}, drift{};
+        Vector squares{}, of_run{}, shortfall{}, dense_shortfall{}, total{}, drift{}, alike{};
     };
 
     const Index count;
@@ -114,6 +122,7 @@ class Summariser {
             all.tap_shortfall = greater(all.tap_shortfall, tap->shortfall);
             summary.dense_tap_shortfall =
                 greater(summary.dense_tap_shortfall, tap->dense_shortfall);
+            summary.alike = greater(summary.alike, tap->alike);
             summary.drift = greater(summary.drift, tap->drift);
             summary.recoil = greater(summary.recoil, tap->drift - magnitude(tap->total));
         }

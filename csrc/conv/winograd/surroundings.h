@@ -25,6 +25,11 @@ struct Sizes {
     static Index lane(std::size_t position) { return position % QUADS * 4 + position / QUADS; }
 };
 
+// Whether some cell has many channels that are under 2^-10 of its large ones, or under 2^-14.
+struct Faintness {
+    bool faint, very_faint;
+};
+
 class Surroundings {
   public:
     APART Surroundings(const Plan& plan, const Decomposition& parts, Arena& arena)
@@ -40,7 +45,7 @@ class Surroundings {
     }
 
     void begin(const Box& tile) {
-        target = tile, source = plan.source_of(tile), is_faint = Lanes{};
+        target = tile, source = plan.source_of(tile), is_faint = is_very_faint = Lanes{};
         std::fill_n(cells, source.positions() + QUADS, Quad{});
     }
 
@@ -79,8 +84,7 @@ class Surroundings {
     // Returns the sizes for the positions from `first` on, which is a multiple of LANES.
     const Sizes& from(Index first) const { return *(const Sizes*)(cells + first); }
 
-    // Whether some cell has many channels that are a thousandth of its large ones, or less.
-    bool has_faint_channels() const { return any(is_faint); }
+    Faintness faintness() const { return {any(is_faint), any(is_very_faint)}; }
 
     Real reach(Index position) const {
         return from(position & -LANES).reach[Sizes::lane(position & (LANES - 1))];
@@ -97,7 +101,7 @@ class Surroundings {
     const Decomposition& parts;
     Weight* weights[AXES];  // a list for each phase of the target and each cell of a square
     bool weighed = false;
-    Lanes is_faint;
+    Lanes is_faint, is_very_faint;
     Quad *cells, *spare;
     Box source, target;
 
@@ -118,15 +122,19 @@ class Surroundings {
             const Vector both = folded<2>(merged<1>(squares[i], sums[i]));
             to[i] += Quad{both[0], both[1], both[2], both[3]};
         }
-        note_faint<Count>(from, step, channels, to);
+        constexpr Real FAINT = SINGLE ? 0x1p-10 : 0x1p-39;
+        const Lanes found = has_many_under<Count>(FAINT, from, step, channels, to);
+        if (!any(found)) return;
+        is_faint |= found;
+        is_very_faint |= has_many_under<Count>(FAINT / 16, from, step, channels, to);
     }
 
     // A term can be lost only after a large one, so the channels that come later need not be known.
     template <int Count, class Item>
-    INLINE void note_faint(const Item* from, Index step, Index channels, const Quad* sums) {
-        constexpr Real FAINT = SINGLE ? 0x1p-10 : 0x1p-39;
+    static INLINE Lanes has_many_under(Real share, const Item* from, Index step, Index channels,
+                                       const Quad* sums) {
         Vector limits[Count], counts[4] = {};
-        UNROLL for (int i = 0; i < Count; i++) limits[i] = splat(FAINT * sums[i][0] / sums[i][1]);
+        UNROLL for (int i = 0; i < Count; i++) limits[i] = splat(share * sums[i][0] / sums[i][1]);
         for (Index at = 0; at < channels; at += LANES) {
             UNROLL for (int i = 0; i < Count; i++) {
                 const Vector size = magnitude(load(from + i * step + at));
@@ -134,7 +142,7 @@ class Surroundings {
             }
         }
         const Real many = channels < 64 ? 4 : 8;  // a run of 64 may come in two parts
-        is_faint |= sums_of_lanes(counts[0], counts[1], counts[2], counts[3]) >= many;
+        return sums_of_lanes(counts[0], counts[1], counts[2], counts[3]) >= many;
     }
 
     // Notes which cells are not all zeros, and allows for their squares that have underflowed.

@@ -117,6 +117,7 @@ class Winograd {
         const Real* filter = panel;
         const Segment* first = segments;
         if (check) check->add_panel(panel, part, chunk);
+        if (check && check->has_given_up()) return;
         for (Index sum = 0; sum < sums; first += uses[sum++].segments) {
             const Index listed = uses[sum].segments, next = (sum + 1) % sums;
             filter += (uses[sum].new_planes + (next ? 0 : tail)) * cut.plane;
@@ -139,8 +140,9 @@ class Winograd {
         const Activations& array = cut.target;
         if (check && !check->vouches()) {
             const Patch mended = check->sums();
-            outputs.write(Sums{mended.data}, Grid(box, box.size, mended.pitch),
-                          round_up(targets.count, LANES), halfway);
+            if (check->keeps_some())
+                outputs.write(Sums{mended.data}, Grid(box, box.size, mended.pitch),
+                              round_up(targets.count, LANES), halfway);
             check->mend();
             array.write(output, box, targets, mended);
         } else if (target_in_place()) {
@@ -247,6 +249,7 @@ class Winograd {
         if (check) check->add_cells(cells, grid, channels.count);
         if (gradient && &spectra == &inputs) gradient->add_cells(cells, grid, channels);
         else if (gradient) gradient->add_gradient(cells, grid, channels.count);
+        if (gradient && &spectra == &outputs && !gradient->vouches_for_any()) return;
         spectra.read(cells, grid, channels, halfway);
     }
 

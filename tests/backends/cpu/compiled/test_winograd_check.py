@@ -198,3 +198,46 @@ def test_a_dominant_channel_whose_taps_line_up_with_a_transform(small_x, small_w
     built = [devices.Cpu().backend.build(layer.problem, name) for name in names]
     tally.check(devices.Cpu(), layer, built, "dominant", x, w.astype("float32"))
     assert tally.counts and not tally.violations
+
+
+@pytest.mark.parametrize(
+    ("large", "small_x", "small_w", "spread"),
+    [
+        (24, 1.4e-3, 0.09, 3e-4),
+        (8, 1.4e-3, 0.2, 1e-3),
+        (2, 8e-4, 0.14, 0.3),
+        (1, 6e-5, 0.075, 3e-4),
+    ],
+)
+def test_a_sum_that_the_sources_signs_make_rise_and_fall(large, small_x, small_w, spread):
+    """The dim window has only the channels whose weights are weakest."""
+    layer, tally = Layer(problem(FORWARD, (192, 64, 8, 8), (8, 64, 3, 3))), Tally()
+    names = (f"native:winograd{side},tile=1024,threads=1x1,filter=whole" for side in (4, 6))
+    built = [devices.Cpu().backend.build(layer.problem, name) for name in names]
+    rows, columns = np.ogrid[:8, :8]
+    window, is_weak = (abs(rows - 4) <= 1) & (abs(columns - 4) <= 1), np.arange(64) // 4 == 7
+    levels = np.geomspace(0.002, 0.5, 12).reshape(12, 1, 1, 1) * is_weak[:, None, None]
+    for rng in map(np.random.default_rng, range(6)):
+        x_of, w_of = np.full(64, small_x), small_w * abs(rng.normal(1, spread, 64))
+        w_of[:8] *= rng.uniform(0.5, 1.5, 8)
+        x_of[:large], x_of[-large:] = 1, -1
+        w_of[:large] = w_of[-large:] = rng.uniform(0.6, 1.4, large)
+        w_of[is_weak] = 0.14 * w_of[:8].mean()
+        turns = rng.uniform(0, np.pi, (2, 16, 1, 1, 1, 1))
+        waves = np.cos(turns[0] * rows + turns[1] * columns) * x_of[:, None, None]
+        x = np.where(window, levels, waves * rng.uniform(1, 2)).reshape(layer.problem.x)
+        w = w_of[:, None, None] * np.ones((3, 3)) * rng.uniform(0.5, 1, (8, 1, 1, 1))
+        tally.check(devices.Cpu(), layer, built, "rise and fall", x.astype("f"), w.astype("f"))
+    assert tally.counts and not tally.violations
+
+
+def test_a_gradient_behind_a_relu_and_a_batch_norm_is_left_to_winograd(monkeypatch):
+    """Where the ReLU was off, the norm leaves faint values in place of zeros."""
+    layer = Layer(problem(BACKWARD_DATA, (2, 64, 26, 26), (64, 64, 3, 3)))
+    dy, w = (random(shape) for shape in layer.problem.shapes[:2])
+    dy, results = dy * np.where(random(dy.shape, seed=1) > 0, 1, np.float32(0.005)), []
+    for checked in (True, False):
+        monkeypatch.setattr(library, "CHECKED", checked)
+        candidate = devices.Cpu().backend.build(layer.problem, WINOGRAD.replace("32", "512"))
+        results.append(promise.run(devices.Cpu(), layer, candidate, dy.astype("f"), w))
+    assert np.mean(results[0] == results[1]) > 0.9
