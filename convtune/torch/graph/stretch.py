@@ -41,7 +41,8 @@ class _Stretch:
         starts = len(queue.calls), len(queue.selections), len(queue.owners)
         outputs = self._forward(run, *inputs)
         if run.queue is queue:  # after a flush, PyTorch has done some of the work
-            calls, selections, owners = (each[at:] for each, at in zip(queue, starts, strict=True))
+            calls, selections = queue.calls[starts[0] :], queue.selections[starts[1] :]
+            owners = queue.owners[starts[2] :]
             tapes[self] = _Tape(key, calls, selections, outputs, (inputs, owners))
         return outputs
 

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from convtune.backends.cpu.compiled import library
 from tests.backends.cpu.compiled.cases import WIDE
 from tests.backends.cpu.support import needs_kernels
 from tests.devices import Cpu
@@ -80,3 +81,22 @@ def test_a_forked_child_does_not_hang_without_onednn():
         print(int(plan(x, w).max()), flush=True)
     """
     assert python(code).split() == ["144"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it moves threads between cores")
+def test_threads_that_share_a_core_leave_libgomps_spinning_for_the_own_pool():
+    if not library.extension.OPENMP or len(os.sched_getaffinity(0)) < 2:
+        pytest.skip("needs libgomp and two cores")
+    code = """
+        import os
+        x, w = np.ones((2, 16, 20, 20), "f"), np.ones((16, 16, 3, 3), "f")
+        ct.configure(threads=2)
+        plan = ct.plan_forward(x, w, algorithm="native:direct,tile=64,threads=2x1,filter=whole")
+        plan(x, w)
+        before, core = os.listdir("/proc/self/task"), min(os.sched_getaffinity(0))
+        for thread in before:
+            os.sched_setaffinity(int(thread), [core])
+        print(all((plan(x, w) == 144).all() for _ in range(20)))
+        print(len(os.listdir("/proc/self/task")) - len(before))
+    """
+    assert python(code).split() == ["True", "1"]
