@@ -41,6 +41,7 @@ class _Version(ctypes.Structure):
 # Every function returns a status, unless it is in _RESULTS.
 _ARGUMENTS: dict[str, list[Any]] = {
     "version": [],
+    "set_primitive_cache_capacity": [c_int],
     "engine_create": [_NEW, c_int, c_size_t],
     "stream_create": [_NEW, _P, c_uint],
     "memory_desc_create_with_strides": [_NEW, c_int, _P, c_int, _P],
@@ -95,6 +96,9 @@ class Library:
             raise UnsupportedError("this oneDNN is not built for OpenMP")
         self._threaded = version.cpu_runtime == _OPENMP
         self.gets_team(2)  # raises AttributeError now, if OpenMP's functions cannot be reached
+        # That cache knows an implementation by its place in the list, and miscounts after a hit. It
+        # then gives one implementation's kernel to another, whose filter has a different layout.
+        check(self.set_primitive_cache_capacity(0), "to empty its cache")
         self.engine = c_void_p()
         check(self.engine_create(byref(self.engine), _CPU_ENGINE, 0), "start")
 

@@ -12,6 +12,7 @@ from convtune.backends.cpu.onednn import library
 from convtune.cache.store import Store
 from convtune.core.problem import PASSES
 from convtune.errors import UnsupportedError
+from convtune.tuning.verify.trial import Trial
 from tests.backends.cpu.onednn.support import OVERRUN
 from tests.devices import Cpu
 from tests.reference import Geometry
@@ -146,3 +147,11 @@ def test_bfloat16_kernels_get_no_odd_number_of_channels(pass_, w):
     name = "onednn:brgconv:avx512_core_bf16,order=NHWC,batch=all,threads=1,dtype=bfloat16"
     with pytest.raises(UnsupportedError, match="spreads its NaN"):
         backends.host().build(posed, name)
+
+
+def test_a_candidate_keeps_its_own_kernel_after_others_have_run():
+    backend, posed = backends.host(), problem("forward", (1, 1, 5, 7), (16, 1, 1, 1), order="NHWC")
+    trial = Trial(backend, posed, 2**20)
+    for early in [backend.build(posed, name) for name in offered(posed)]:
+        assert trial.fault(backend.build(posed, early.name)) is None
+        assert trial.fault(early) is None
