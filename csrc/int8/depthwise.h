@@ -57,7 +57,7 @@ class Depthwise {
     }
 
     static void offer(Offers& offers) {
-        for (Division division : offers.divisions) offers.add_tiles(division, {200, 800}, {100});
+        for (Division division : offers.divisions) offers.add_tiles(division, {400}, {100, 1600});
     }
 
     static void fit(Plan& plan) { plan.cut_tiles(); }

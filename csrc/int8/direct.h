@@ -15,8 +15,14 @@ class Direct {
         // A deep tile should still fit the core's cache.
         const Index depth = offers.task.channels * offers.task.taps();
         auto within = [&](Index rows) { return min(rows, max(24LL, CACHES.core / 3 / depth)); };
-        for (Division division : offers.divisions)
-            offers.add_tiles(division, {within(56), within(112)}, {24, within(224)});
+        for (Division division : offers.divisions) {
+            // Threads with few positions each would all fetch the whole filter. In a network that
+            // comes from memory, which a timing of the layer alone does not show.
+            const bool is_thin = volume(offers.task.output) < 48 * division.position_parts;
+            const bool is_spare = division.position_parts > offers.divisions.list[0].position_parts;
+            if (offers.exhaustive || !(offers.task.frozen && is_thin && is_spare))
+                offers.add_tiles(division, {within(112)}, {24, within(56), within(224)});
+        }
     }
 
     // A tile is any run of positions. All are about equal, and threads get equally many.
@@ -104,9 +110,7 @@ class Direct {
         worker.tile.prepare(rows.count, own.count);
         for (Index done = 0; done < own.count; done += TOGETHER) {
             const Index panel = own.first + done, count = min(TOGETHER, own.count - done);
-            const Words* first = packed + panel * panel_vectors;
-            for (Index at = 0; at < count; at++)
-                worker.tile.multiply(first + at * panel_vectors, worker.sums + at * VECTORS);
+            worker.tile.multiply(packed + panel * panel_vectors, count, worker.sums);
             const Index filter = (panel - group * group_panels) * PANEL;
             const Range written{group * filters + filter, min(count * PANEL, filters - filter)};
             finish.run(worker.sums, rows, written);

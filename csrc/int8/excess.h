@@ -37,14 +37,16 @@ class Excess {
         return remembered(Form::PAIRS, panels);
     }
 
-    // Adds the products of what was taken to a panel's sums.
-    void add_to(Words* sums, const Words* weights) const {
+    // Adds the products of what was taken to the sums of some panels, which are `step` apart.
+    void add_to(Words* sums, const Words* weights, Index panels, Index step) const {
         for (const Part *part = parts, *last = end; part < last; part++) {
             Words* row = sums + part->row * ROW;
             const Words *w = weights + part->quad * VECTORS, x = Words{} + part->bytes;
             const Words signs = Words{} + part->signs;
-            UNROLL for (int v = 0; v < VECTORS; v++)
-                row[v] += pair_products((Words)pair_sums(x, w[v]), signs);
+            for (Index left = panels; left--; row += VECTORS, w += step) {
+                UNROLL for (int v = 0; v < VECTORS; v++)
+                    row[v] += pair_products((Words)pair_sums(x, w[v]), signs);
+            }
         }
     }
 

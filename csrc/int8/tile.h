@@ -34,24 +34,13 @@ class Tile {
         pace = min<Index>(64, ceil_div((pitch + 4) * PANEL, ceil_div(rows, ROWS) * steps));
     }
 
-    void multiply(const Words* panel, Words* sums) const {
-        const Words *weights = panel + VECTORS, *next = weights + pitch / 4 * VECTORS;
-        Words starts[VECTORS];
-        const std::uint32_t missing = offset - zero;
-        UNROLL for (int v = 0; v < VECTORS; v++) starts[v] = panel[v] * missing;
-        Product product{data,   rows,    pitch, steps,             odd - data,
-                        starts, weights, sums,  (const char*)next, pace};
-        if constexpr (HAS_DOT) {
-            product.run<Form::DOT>();
-        } else if (form == Form::WIDENED) {
-            widen_panel(widened_panel, weights, steps), product.weights = widened_panel;
-            product.run<Form::WIDENED>();
-        } else {
+    // The panels follow each other, and fill at most a row of the sums.
+    void multiply(const Words* panels, Index count, Words* sums) const {
+        const Index step = (1 + pitch / 4) * VECTORS;
+        for (Index at = 0; at < count; at++) multiply(panels + at * step, sums + at * VECTORS);
 #if HAS_PAIR_SUMS
-            form == Form::FOURS ? product.run<Form::FOURS>() : product.run<Form::PAIRS>();
-            excess.add_to(sums, weights);
+        excess.add_to(sums, panels + VECTORS, count, step);
 #endif
-        }
     }
 
   private:
@@ -65,4 +54,21 @@ class Tile {
     Form form = HAS_DOT ? Form::DOT : Form::WIDENED;
     Index rows, steps, pace;
     int offset = 0;  // has been subtracted from each byte
+
+    INLINE void multiply(const Words* panel, Words* sums) const {
+        const Words *weights = panel + VECTORS, *next = weights + pitch / 4 * VECTORS;
+        const std::uint32_t missing = offset - zero;
+        Words starts[VECTORS];
+        UNROLL for (int v = 0; v < VECTORS; v++) starts[v] = panel[v] * missing;
+        Product product{data,   rows,    pitch, steps,             odd - data,
+                        starts, weights, sums,  (const char*)next, pace};
+        if constexpr (HAS_DOT) {
+            product.run<Form::DOT>();
+        } else if (form == Form::WIDENED) {
+            widen_panel(widened_panel, weights, steps), product.weights = widened_panel;
+            product.run<Form::WIDENED>();
+        } else if constexpr (HAS_PAIR_SUMS) {
+            form == Form::FOURS ? product.run<Form::FOURS>() : product.run<Form::PAIRS>();
+        }
+    }
 };

@@ -11,9 +11,16 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from convtune.backends.cpu.compiled.launches import Coding, Kernel, Sampling
-from convtune.core.problem import NHWC, dense_strides
+from convtune.core.problem import NCHW, NHWC, dense_strides
 from convtune.torch.graph.between import sampling
-from convtune.torch.graph.between.step import KernelStep, Values, Work, address, are_float32
+from convtune.torch.graph.between.step import (
+    KernelStep,
+    Values,
+    Work,
+    address,
+    are_float32,
+    is_channels_last,
+)
 from convtune.torch.graph.chain import RESHAPING, Chain, activation_of
 from convtune.torch.graph.constants import Constants
 from convtune.torch.graph.nodes import arguments, example, is_alike, operator_name
@@ -87,10 +94,7 @@ class _CodedStep(KernelStep):
         nodes, codings = zip(*map(dequantized, operands), strict=True)
         self._operands, self._codings = nodes, (codings[0], codings[-1], result)
         self._earlier = earlier + [node for node in operands if node not in nodes]
-
-    def _new_result(self, run: Run, shape: Any, strides: Any = ()) -> Tensor:
-        like = torch.empty(0, dtype=getattr(torch, self._codings[2].dtype), device="cpu")
-        return self._result(run, like, shape, strides)
+        self._like = torch.empty(0, dtype=getattr(torch, result.dtype), device="cpu")
 
 
 class _Map(_CodedStep):
@@ -104,14 +108,13 @@ class _Map(_CodedStep):
 
     def _work(self, run: Run, values: Values) -> Work | None:
         x, *others = values(self._operands)
-        order = sorted(range(x.dim()), key=x.stride().__getitem__, reverse=True)
-        if not x.permute(order).is_contiguous():
-            return None
+        if not (x.is_contiguous() or is_channels_last(x)):
+            x = run.dense(x, dense_strides(tuple(x.shape), NCHW))
         z = run.dense(others[0], x.stride()) if others else None
-        y = self._new_result(run, x.shape, x.stride())
+        y = self._result(run, self._like, x.shape, x.stride())
         places = y.data_ptr(), 1, x.data_ptr(), address(z)
         kernel = Kernel("map", 1, x.numel(), 1, *places, codings=self._codings, **self._function)
-        return Work(y, [kernel], z)
+        return Work(y, [kernel], (x, z))
 
 
 class _Pooling(_CodedStep):
@@ -124,7 +127,7 @@ class _Pooling(_CodedStep):
         if (axes := self._how.axes(x.shape[2:], values(self._how.given))) is None:
             return None
         x = run.dense(x, dense_strides(tuple(x.shape), NHWC))
-        y = self._new_result(run, (*x.shape[:2], *(axis.output for axis in axes)))
+        y = self._result(run, self._like, (*x.shape[:2], *(axis.output for axis in axes)))
         places = y.data_ptr(), y.shape[1], x.data_ptr()
         every = (*[Sampling()] * (3 - len(axes)), *axes)
         return Work(
