@@ -168,3 +168,15 @@ def test_free_sizes_and_new_weights():
     for batch, width in ((3, 11), (1, 2), (2, 6)):
         x = torch.randn(batch, 9, 4, 5, 2 * width)[..., ::2]
         torch.testing.assert_close(loaded(x), other(x), rtol=0, atol=0.0711)
+
+
+def test_bytes_that_come_back_unchanged_are_still_a_copy():
+    class Again(nn.Module):
+        def forward(self, q):
+            coding = 0.1, 3, 0, 255, torch.uint8
+            x = OPERATORS.dequantize_per_tensor(q, *coding)
+            return OPERATORS.quantize_per_tensor(x.flatten(1), *coding)
+
+    q = torch.randint(256, (2, 3, 4), dtype=torch.uint8)
+    again = ctt.optimize(Again(), q)(q)
+    assert again.equal(q.flatten(1)) and again.data_ptr() != q.data_ptr()

@@ -49,6 +49,8 @@ def _move_bytes(last: Node, result: Coding) -> bool:
     sources = [n for n in node.all_input_nodes if example(n) is not None] if moves else [node]
     if not has_full_range(result) or any(dequantized(n)[1] != result for n in sources):
         return False
+    if not all("step" in user.meta or dequantized(user)[1] != FLOAT for user in last.users):
+        return False  # the caller must not be given a view where the model makes a copy
     if moves:
         node.args, node.kwargs = map_arg((node.args, node.kwargs), lambda n: dequantized(n)[0])
         node.meta["val"] = example(last)
