@@ -2,7 +2,7 @@
 
 ``optimize`` runs the graph of torchao's PT2E flow. The engines run that graph, exported to ONNX,
 and also the one that ONNX Runtime's quantizer makes from the same model and pictures. Each counts
-with the faster of the two. All have uint8 activations, and int8 weights with a scale for each
+with its fastest way. All have uint8 activations, and int8 weights with a scale for each
 filter. Every result is checked against the float32 model's.
 
 It needs timm, torchao, scikit-learn's sample pictures, onnx, onnxruntime and openvino, and
@@ -77,16 +77,19 @@ def measure(case: str, rounds: int) -> Row:
     model = importlib.import_module("timm").create_model(MODELS[case], pretrained=True).eval()
     inputs = pictures()
     graph, x = quantized(model, inputs), inputs[0]
-    files = {"torchao's": as_onnx(graph, x), "its own": quantized_by_onnxruntime(model, inputs)}
+    torchaos, own = as_onnx(graph, x), quantized_by_onnxruntime(model, inputs)
     calls: dict[str, Call] = {"optimize": partial(convtune.torch.optimize(graph, x), x)}
     for engine in ENGINES:
-        calls[f"{engine}, torchao's graph"] = in_engine(engine, files["torchao's"], x)
-        calls[f"{engine}, ONNX Runtime's graph"] = in_engine(engine, files["its own"], x)
+        calls[f"{engine}, torchao's graph"] = in_engine(engine, torchaos, x)
+        calls[f"{engine}, ONNX Runtime's graph"] = in_engine(engine, own, x)
+    calls["onnxruntime, with exact sums"] = in_engine("onnxruntime", own, x, "exact")
     expected = model(x)
-    expected, own = (y - y.mean() for y in (expected, graph(x)))  # only differences of logits count
+    expected, eager = (
+        y - y.mean() for y in (expected, graph(x))
+    )  # only differences of logits count
     found = {side: torch.as_tensor(call()) for side, call in calls.items()}
     errors = {side: error_of(y - y.mean(), expected) for side, y in found.items()}
-    errors["pytorch"], layers = error_of(own, expected), layer_differences(graph, x)
+    errors["pytorch"], layers = error_of(eager, expected), layer_differences(graph, x)
     for side, error in errors.items():
         if not error < (_MARGIN * errors["pytorch"] if side == "optimize" else _ENGINES_BOUND):
             raise AssertionError(f"{side} is wrong on {case}: its error is {error:.2f}")

@@ -84,7 +84,7 @@ def exported(model: nn.Module, x: Tensor) -> bytes:
 
 
 def in_engine(engine: str, file: bytes, x: Tensor, precision: str = "f32") -> Call:
-    """Return a call of an ONNX file. Only OpenVINO takes a precision."""
+    """Return a call of an ONNX file. ONNX Runtime heeds only the precision "exact", for int8."""
     threads, feed = torch.get_num_threads(), {"x": x.numpy()}
     if engine == "onnxruntime":
         os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # it is read on import
@@ -93,6 +93,8 @@ def in_engine(engine: str, file: bytes, x: Tensor, precision: str = "f32") -> Ca
         onnxruntime.disable_telemetry_events()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = threads, 3
+        if precision == "exact":
+            options.add_session_config_entry("session.x64quantprecision", "1")
         session = onnxruntime.InferenceSession(file, options, ["CPUExecutionProvider"])
         return lambda: session.run(None, feed)[0]
     if importlib.util.find_spec("openvino_telemetry"):

@@ -25,7 +25,8 @@ def anchors(page):
 
 @pytest.mark.parametrize("page", [p for p in PAGES if "```python" in PAGES[p]], ids=name_of)
 def test_the_examples_run(page, tmp_path):
-    code = "\n".join(re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL))
+    blocks = re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL)
+    code = "\n".join(block for block in blocks if "torchao" not in block or find_spec("torchao"))
     if "import torch" in code:
         pytest.importorskip("torch")
     if "import jax" in code and find_spec("jax") is None:

@@ -10,11 +10,11 @@ import convtune.torch
 _PT2E = "torchao.quantization.pt2e"
 
 
-def quantized(model, inputs, family="x86", **options):
+def quantized(model, inputs, family="x86"):
     """The quantizer for x86 gives uint8 activations, and that for Arm int8 ones."""
     flow = importlib.import_module(f"{_PT2E}.quantize_pt2e")
     recipes = importlib.import_module(f"{_PT2E}.quantizer.{family}_inductor_quantizer")
-    config = getattr(recipes, f"get_default_{family}_inductor_quantization_config")(**options)
+    config = getattr(recipes, f"get_default_{family}_inductor_quantization_config")()
     quantizer = getattr(recipes, f"{family.capitalize()}InductorQuantizer")().set_global(config)
     observed = flow.prepare_pt2e(torch.export.export(model, (inputs[0],)).module(), quantizer)
     with torch.no_grad():

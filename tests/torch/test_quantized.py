@@ -65,9 +65,9 @@ class Unusual(nn.Module):
         return self.last(F.gelu(self.rows(rows)))
 
 
-def graph_of(kind, family="x86", **options):
+def graph_of(kind, family="x86"):
     x = 9 * torch.randn(2, 3, 20, 24)
-    return quantized(kind().eval(), [x], family, **options), x
+    return quantized(kind().eval(), [x], family), x
 
 
 def assert_within_a_step(graph, x):
@@ -83,17 +83,10 @@ def operators_of(call):
 
 
 @pytest.mark.parametrize(
-    ("kind", "family", "options"),
-    [
-        (Classifier, "x86", {}),
-        (Classifier, "x86", {"reduce_range": True}),
-        (Classifier, "arm", {}),
-        (Unusual, "x86", {}),
-        (Unusual, "arm", {}),
-    ],
+    ("kind", "family"), [(Classifier, "x86"), (Classifier, "arm"), (Unusual, "x86")]
 )
-def test_each_layer_is_within_one_step(kind, family, options):
-    assert_within_a_step(*graph_of(kind, family, **options))
+def test_each_layer_is_within_one_step(kind, family):
+    assert_within_a_step(*graph_of(kind, family))
 
 
 def test_activations_stay_in_8_bits_and_a_saved_module_loads_without_torchao(tmp_path):

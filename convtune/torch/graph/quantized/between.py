@@ -6,7 +6,6 @@ Whatever has no kernel here stays in float32, between steps that dequantize and 
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
