@@ -112,7 +112,7 @@ class Tiled {
     void convolve_tile(const Operands& operands, Worker& worker, Index tile, Index group,
                        Range blocks) const {
         Kernel& kernel = worker.kernel;
-        if constexpr (Kernel::TRANSFORMS) kernel.use_filter(operands.second);
+        if constexpr (Kernel::TRANSFORMS) kernel.begin_item(operands.second);
         if (Index source = tile * cut.groups + group; source != worker.source) {
             kernel.read_source(operands.first, plan.tile_at(tile), cut.sources(group));
             if (plan.groups == 1) look_ahead(operands, worker, tile);
@@ -152,6 +152,7 @@ class Tiled {
 
     void sum_filter(const Operands& operands) const {
         each_share(parts, 1, [&](Worker& worker, Index part, Index group, Range blocks) {
+            if constexpr (Kernel::TRANSFORMS) worker.kernel.begin_item(nullptr);
             Range tiles = share(plan.tiles(), parts, part);
             for (Index done = 0; done < tiles.count; done++) {
                 Box box = plan.tile_at(tiles.first + done);

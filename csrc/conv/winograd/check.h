@@ -41,8 +41,7 @@ class Check {
         summariser.add(taps, slab, first, is_last, (Summary*)(panel + spectra));
     }
 
-    // A run of blocks begins. What it gives must not depend on which thread has done the others.
-    void use_filter(const Element* data) { w = data, gave_up = false; }
+    void begin_item(const Element* data) { w = data, gave_up = false; }
 
     // Once a block was summed plainly nearly everywhere, the tile's next blocks go straight there.
     bool has_given_up() const { return gave_up; }

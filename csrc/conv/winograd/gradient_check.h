@@ -31,7 +31,14 @@ class GradientCheck {
     // may round the same way. The numbers cover the worst that was found.
     Real share_for(Index squares) const { return gain * (4 + Real(0.4) * (squares + additions)); }
 
+    void begin_item() { plain_tiles = lead = 0; }
+
+    // After a tile in which few channels passed, some tiles are summed plainly without a try.
+    bool has_given_up() const { return plain_tiles > 0; }
+
     void begin_tile(const Element* data, const Box& tile, Range channels, Index squares) {
+        plain_tiles = std::exchange(lead, 0) < 0 ? 7 : max<Index>(0, plain_tiles - 1);
+        if (has_given_up()) std::fill_n(ways, plan.channels, Way::DENSE);
         plain.begin(data, box = tile, channels), sparse.begin_tile(tile);
         share = share_for(squares);
     }
@@ -138,6 +145,8 @@ class GradientCheck {
     Way* const ways;        // for each channel, with the present block
     Index* const dense;     // the channels of a chunk that go that way
     const Index additions;  // of tiles' sums
+    Index plain_tiles;
+    Index lead;  // in this tile, twice the channels that were not dense, less those that were
     Real gain, share;
     Box box;
     const Element* dy;  // null once it has been read for the plain sums
@@ -156,6 +165,7 @@ class GradientCheck {
                 if (!doubts[at - first]) ways[at] = Way::FAST;
                 else if (is_finite && sparse.takes(plain.cells(), at)) ways[at] = Way::SPARSE;
                 else ways[at] = Way::DENSE;
+                lead += ways[at] == Way::DENSE ? -1 : 2;
             }
         }
         return std::count(ways, ways + plan.channels, Way::SPARSE);

@@ -43,7 +43,9 @@ inline Index fitting_tile(const Task& task, Cells cells) {
 
 // A search times ordinary data. A small gain there is lost on activations such as GELU's, whose
 // faint channels leave the check in doubt about many results.
+// Backward-filter's check has room for real gradients only where the promise grows with the sum.
 inline bool saves_enough(const Task& task, Cells cells) {
+    if (task.pass == BACKWARD_FILTER && volume(task.output) < 2 * PROMISED) return false;
     const Decomposition parts(task, cells);
     const double plain = 1.0 * task.taps() / (task.transposed() ? task.phases() : 1);
     return parts.products() < 0.7 * plain * parts.square();

@@ -99,13 +99,16 @@ class Winograd {
         set_box(tile);
         if (check) check->begin_tile(data, tile, channels);
         if (gradient) gradient->begin_tile(data, tile, channels, outputs.squares.positions());
+        if (gradient && gradient->has_given_up()) return;
         read(inputs, cut.source, data, plan.source_of(tile), channels, reads_in_place());
         if (check) check->end_tile();
         if (plan.pass != BACKWARD_FILTER) list_products();
     }
 
-    void use_filter(const Element* w) {
-        if (check) check->use_filter(w);
+    // The checks forget what they have seen, so no result depends on which thread took which item.
+    void begin_item(const Element* w) {
+        if (check) check->begin_item(w);
+        if (gradient) gradient->begin_item();
     }
 
     void set_target(const Output& result, Range channels) { output = result, targets = channels; }
@@ -158,6 +161,7 @@ class Winograd {
 
     void read_gradient(const Element* dy, Range channels) {
         if (gradient) gradient->use_gradient(dy, channels);
+        if (gradient && gradient->has_given_up()) return;
         read(outputs, cut.target, dy, box, channels, target_in_place());
     }
 

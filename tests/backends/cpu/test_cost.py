@@ -77,7 +77,8 @@ def test_taps_that_read_only_padding_are_not_counted(pass_):
 @pytest.mark.parametrize("pass_", PASSES)
 def test_only_an_exhaustive_search_tries_oblong_squares_and_those_of_6(pass_):
     def squares(effort):
-        posed = [layer((1, 256, n, n), 256, 3, pass_=pass_) for n in (4, 7, 28)]
+        batch = 512 if pass_ == "backward_filter" else 1  # its check needs long sums
+        posed = [layer((batch, 256, n, n), 256, 3, pass_=pass_) for n in (4, 7, 28)]
         found = (c.name for each in posed for c in backends.host().offers(each, effort, 2**40))
         return {method_of(name)[len("native:winograd") :] for name in found if "winograd" in name}
 
