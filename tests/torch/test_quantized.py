@@ -16,6 +16,8 @@ from torch import nn  # noqa: E402
 from torch.nn import functional as F  # noqa: E402
 
 import convtune.torch as ctt  # noqa: E402
+from convtune.torch.capture.agreement import Rounding  # noqa: E402
+from convtune.torch.graph.quantized import coding, convolution  # noqa: E402
 from tests.torch.quantized import layer_differences, quantized  # noqa: E402
 
 pytestmark = [
@@ -111,8 +113,8 @@ def test_activations_stay_in_8_bits_and_a_saved_module_loads_without_torchao(tmp
 
 
 def requantized(x, scale, zero_point=0, dtype=torch.int8, bounds=None):
-    coding = scale, zero_point, *(bounds or (torch.iinfo(dtype).min, torch.iinfo(dtype).max)), dtype
-    return OPERATORS.dequantize_per_tensor(OPERATORS.quantize_per_tensor(x, *coding), *coding)
+    given = scale, zero_point, *(bounds or (torch.iinfo(dtype).min, torch.iinfo(dtype).max)), dtype
+    return OPERATORS.dequantize_per_tensor(OPERATORS.quantize_per_tensor(x, *given), *given)
 
 
 class Written(nn.Module):
@@ -140,6 +142,8 @@ ENDINGS = {
     "a result with two readers": lambda y, x: requantized(y, 0.11) * y,
     "pooling that changes the scale": lambda y, x: requantized(F.max_pool3d(x, 2), 0.047),
     "bytes that are only moved": lambda y, x: requantized(torch.cat([x, x], 2), 0.03, -9),
+    "a strided vector": lambda y, x: requantized(y[0, 0, 0, :, 0], 0.11) + 1,
+    "one number": lambda y, x: requantized(y[0, 0, 0, 0, 0], 0.11) + 1,
     "16 bits": lambda y, x: requantized(y, 0.37, dtype=torch.int16),
 }
 
@@ -166,10 +170,44 @@ def test_free_sizes_and_new_weights():
 def test_bytes_that_come_back_unchanged_are_still_a_copy():
     class Again(nn.Module):
         def forward(self, q):
-            coding = 0.1, 3, 0, 255, torch.uint8
-            x = OPERATORS.dequantize_per_tensor(q, *coding)
-            return OPERATORS.quantize_per_tensor(x.flatten(1), *coding)
+            given = 0.1, 3, 0, 255, torch.uint8
+            x = OPERATORS.dequantize_per_tensor(q, *given)
+            return OPERATORS.quantize_per_tensor(x.flatten(1), *given)
 
     q = torch.randint(256, (2, 3, 4), dtype=torch.uint8)
     again = ctt.optimize(Again(), q)(q)
     assert again.equal(q.flatten(1)) and again.data_ptr() != q.data_ptr()
+
+
+def test_torch_compile():
+    model, x = Written(ENDINGS["a sum of quantized operands"]), torch.randn(2, 9, 4, 5, 6)
+    compiled = torch.compile(model, backend="convtune", fullgraph=True)
+    torch.testing.assert_close(compiled(x), model(x), rtol=0, atol=0.141)
+
+
+@pytest.mark.parametrize("fault", ["a missing ReLU6", "a wrong scale", "a wrong zero point"])
+def test_a_wrong_rewrite_is_refused(monkeypatch, fault):
+    def wrongly(node):
+        x, right = coding.dequantized(node)
+        wrong = {"scale": right.scale * 1.1} if "scale" in fault else {"zero_point": -8}
+        return x, right._replace(**wrong)
+
+    if "ReLU6" in fault:
+        monkeypatch.setattr(convolution, "_can_round", lambda *_: True)
+    else:
+        monkeypatch.setattr(convolution, "dequantized", wrongly)
+    model = Written(lambda y, x: requantized(F.relu6(y), 0.031, -128))
+    with pytest.raises(ct.ArgumentError, match="is off by"):
+        ctt.optimize(model, torch.randn(2, 9, 4, 5, 6))
+
+
+def test_the_check_allows_for_a_step_only_after_a_sum_and_also_with_a_dynamic_scale():
+    x, scale, zero_point = torch.randn(40, 40), torch.ones(1).double(), torch.zeros(1).long()
+
+    def quantize(values):
+        return OPERATORS.quantize_per_tensor(values, scale, zero_point, -128, 127, torch.int8)
+
+    with Rounding(1):
+        before, after = quantize(x), quantize(x @ x)
+    assert before.equal(quantize(x))
+    assert (after - quantize(x @ x)).abs().max() == 1

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convtune.interop.torch_internals import TorchDispatchMode
+from convtune.interop.torch_internals import TorchDispatchMode, operator_name
 from convtune.torch.capture import nests
 
 # Of a result's largest value, in units of its dtype's epsilon.
 _ROUNDING = {2: 4, 4: 256, 8: 4096}  # by the bytes of a real number
 _SUMS = "convolution", "mm", "addmm", "bmm"
+_QUANTIZE = "quantized_decomposed::quantize_per_tensor"
 _OF_A_STEP = 0.05  # how much a value is disturbed before it is quantized
 
 Results = dict[str, Any]  # a call's result, and its arguments afterwards, by name
@@ -72,17 +73,22 @@ class Rounding(TorchDispatchMode):
     def __init__(self, sign: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._sign, self._generator = sign, torch.Generator().manual_seed(0)
+        self._has_summed = False  # until then, there is no rounding for a quantizer to magnify
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.__name__.startswith("quantize_per_tensor"):
+        if self._has_summed and operator_name(func) == _QUANTIZE:
             # Rounding moves few values to the next step, so in a small model it may move none.
-            noise = torch.randn(args[0].shape, generator=self._generator, device="cpu")
-            args = args[0] + noise.to(args[0]) * (self._sign * _OF_A_STEP * args[1]), *args[1:]
+            x, step, *others = args
+            args = x + (self._noise(x) * _OF_A_STEP * step).to(x.dtype), step, *others
         y = func(*args, **(kwargs or {}))
         if func.__name__.partition(".")[0] not in _SUMS or not y.is_floating_point():
             return y
+        self._has_summed = True
         # A GPU may round float32 operands to TF32.
         epsilon = torch.finfo(torch.half if y.is_cuda and y.itemsize == 4 else y.dtype).eps
-        noise = torch.randn(y.shape, generator=self._generator, device="cpu").to(y.device)
         size = y.abs() + y.abs().nan_to_num(0, 0, 0).mean()
-        return y.add_(size * noise, alpha=self._sign * epsilon * (1 if epsilon > 1e-4 else 32))
+        return y.add_(size * self._noise(y), alpha=epsilon * (1 if epsilon > 1e-4 else 32))
+
+    def _noise(self, like: Tensor) -> Tensor:
+        noise = torch.randn(like.shape, generator=self._generator, device="cpu")
+        return self._sign * noise.to(like.device)

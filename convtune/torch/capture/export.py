@@ -196,7 +196,7 @@ def _advice(model: nn.Module, error: Exception) -> str:
     if name := next((n for n, layer in layers if ".quantized" in type(layer).__module__), None):
         return (
             f"the model has quantized layers, such as {name}, which optimize cannot capture; "
-            "optimize the model before quantization, or its other submodules one by one"
+            "quantize it with torchao's PT2E flow, or optimize its other submodules one by one"
         )
     if any(isinstance(layer, torch.jit.ScriptModule) for layer in model.modules()):
         return (

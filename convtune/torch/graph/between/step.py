@@ -33,6 +33,7 @@ class KernelStep(ABC):
     label: str  # its row in PyTorch's profiler
     absorbs_activation = True
     overwrites: Node | None = None  # an operand whose memory the result may take
+    dtype: torch.dtype | None = None  # of the result, if it is not the operands'
     name = "model"
     buffer: int | None = None
 
@@ -96,17 +97,19 @@ class KernelStep(ABC):
             known[node] = target(*args, **kwargs)  # type: ignore[operator,arg-type]
         return known[node]
 
-    def _result(self, run: Run, like: Tensor, shape: Sequence[int], strides: Shape = ()) -> Tensor:
+    def _result(
+        self, run: Run, like: Tensor, shape: Sequence[int], strides: Shape | None = None
+    ) -> Tensor:
         """Return memory for the result. It is channels-last unless it has other strides."""
-        shape = tuple(shape)
-        strides = strides or dense_strides(shape, NHWC)
+        shape, dtype = tuple(shape), self.dtype or like.dtype
+        strides = dense_strides(shape, NHWC) if strides is None else strides
         if self.buffer is None:
-            return like.new_empty_strided(shape, strides)
-        return run.result_of(self, self.buffer, shape, strides, like.dtype)
+            return like.new_empty_strided(shape, strides, dtype=dtype)
+        return run.result_of(self, self.buffer, shape, strides, dtype)
 
 
 def is_channels_last(x: Tensor) -> bool:
-    return has_strides(x, dense_strides(tuple(x.shape), NHWC))
+    return x.dim() > 1 and has_strides(x, dense_strides(tuple(x.shape), NHWC))
 
 
 def are_float32(*nodes: Any) -> bool:

@@ -95,7 +95,7 @@ class _CodedStep(KernelStep):
         nodes, codings = zip(*map(dequantized, operands), strict=True)
         self._operands, self._codings = nodes, (codings[0], codings[-1], result)
         self._earlier = earlier + [node for node in operands if node not in nodes]
-        self._like = torch.empty(0, dtype=getattr(torch, result.dtype), device="cpu")
+        self.dtype = getattr(torch, result.dtype)
 
 
 class _Map(_CodedStep):
@@ -112,7 +112,7 @@ class _Map(_CodedStep):
         if not (x.is_contiguous() or is_channels_last(x)):
             x = run.dense(x, dense_strides(tuple(x.shape), NCHW))
         z = run.dense(others[0], x.stride()) if others else None
-        y = self._result(run, self._like, x.shape, x.stride())
+        y = self._result(run, x, x.shape, x.stride())
         places = y.data_ptr(), 1, x.data_ptr(), address(z)
         kernel = Kernel("map", 1, x.numel(), 1, *places, codings=self._codings, **self._function)
         return Work(y, [kernel], (x, z))
@@ -128,7 +128,7 @@ class _Pooling(_CodedStep):
         if (axes := self._how.axes(x.shape[2:], values(self._how.given))) is None:
             return None
         x = run.dense(x, dense_strides(tuple(x.shape), NHWC))
-        y = self._result(run, self._like, (*x.shape[:2], *(axis.output for axis in axes)))
+        y = self._result(run, x, (*x.shape[:2], *(axis.output for axis in axes)))
         places = y.data_ptr(), y.shape[1], x.data_ptr()
         every = (*[Sampling()] * (3 - len(axes)), *axes)
         return Work(
