@@ -240,8 +240,8 @@ def check_array(call: Call, name: str, spec: Spec, position: int) -> None:
     if not call.problem.result:
         check_alike(name, spec.backend.name, spec.dtype, call.backend.name, dtype)
     elif spec.dtype != dtype:
-        reasons = {2: "which is the result's", _BIAS: "in the units of alpha times the sums"}
-        reason = reasons.get(position, f"for an x of {call.dtype}")
+        of_w, of_bias = f"for an x of {call.dtype}", "in the units of alpha times the sums"
+        reason = ("as planned", of_w, "which is the result's", of_bias)[position]
         raise ArgumentTypeError(f"{name} has the dtype {spec.dtype}; expected {dtype}, {reason}")
     shapes = bias_shapes(call) if position == _BIAS else [call.shape(position)]
     _check_place_and_shape(call, name, spec, shapes)

@@ -125,6 +125,18 @@ class FrozenConv:
         self._check(w, bias, scales)
         w = w.transpose(logical_axes(w.ndim, self._request.layout))
         self._hold(FrozenFilter(w, bias, scales), number)
+        if (given := self._request.quantization) and given.dtype in ("int8", "uint8"):
+            self._check_finite(given.dtype)
+
+    def _check_finite(self, dtype: str) -> None:
+        """Integers cannot show a NaN, such as a quantizer's 0 / 0, so it would go unnoticed."""
+        frozen = self._filter
+        with frozen.backend.active():
+            for name, values in (("alpha", frozen.scales), ("bias", frozen.bias)):
+                if values is not None and not frozen.backend.all_finite(values):
+                    raise ArgumentError(
+                        f"{name} has a NaN or an infinity in float32, which {dtype} cannot show"
+                    )
 
     def _check(self, w: Array, bias: Array | None, scales: Array | None) -> None:
         """Find now what would fail at every call, by checking a call on an input without cells."""

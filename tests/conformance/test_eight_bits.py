@@ -99,6 +99,23 @@ def test_ties_go_to_even_before_the_zero_point_is_added(device, zero_point):
         assert device.host(y)[0, 5, 0].tolist() == expected
 
 
+@pytest.mark.parametrize(("activation", "least"), [(None, -128), ("relu", 5), ("leaky_relu", -128)])
+def test_infinity_saturates_and_nan_gives_the_least_integer_on_a_cpu(activation, least):
+    x, w = np.ones((1, 1, 2), "int8"), np.ones((9, 1, 1), "int8")
+    alpha = np.array([np.nan, np.inf, -np.inf] * 3, "float32")
+    options = {"alpha": alpha, "activation": activation, "dtype": "int8", "y_zero_point": 5}
+    for algorithm in (None, "tap"):
+        y = ct.plan_forward(x, w, algorithm=algorithm, **options)(x, w)
+        assert y[0, :, 1].tolist() == [least, 127, least] * 3
+
+
+@pytest.mark.parametrize("name", ["alpha", "bias"])
+def test_a_frozen_layer_refuses_a_nan_that_its_result_would_hide(device, name):
+    w, values = np.ones((2, 1, 1), "int8"), np.array([1, np.nan], "float32")
+    with pytest.raises(ct.ArgumentError, match=f"{name} has a NaN .* uint8 cannot show"):
+        ct.FrozenConv(device.array(w), dtype="uint8", **{name: device.array(values)})
+
+
 def test_float8_saturates_and_keeps_nan(device):
     skip_if_refused(device, Layer(RESIDUAL.case._replace(dtype=FP8), FP8))
     x = np.zeros((1, 16, 1, 4), "float32")

@@ -34,7 +34,7 @@ def finish(values: Floats, parts: Operands, epilogue: Epilogue, spare: Floats) -
         np.add(values, parts.bias, out=values)
     _activate(values, epilogue, spare)
     if parts.result.itemsize == 1:
-        _saturate(values, parts.result.dtype.name, epilogue.zero_point)
+        _saturate(values, parts.result.dtype.name, epilogue)
     if values is not parts.result:
         parts.result[...] = values
 
@@ -66,11 +66,15 @@ def finish_dense(problem: Problem, parts: Operands, spare: Floats | None, thread
     run_together([partial(job, run) for run in runs], threads)
 
 
-def _saturate(values: Floats, dtype: str, zero_point: int) -> None:
+def _saturate(values: Floats, dtype: str, epilogue: Epilogue) -> None:
+    """Float8 keeps a NaN. An integer becomes the least that the activation allows."""
+    low, high = RANGES[dtype]
     if dtype != FP8:
+        low = epilogue.zero_point if epilogue.activation in ("relu", "relu6") else low
         np.rint(values, out=values)
-        np.add(values, zero_point, out=values)
-    np.clip(values, *RANGES[dtype], out=values)
+        np.add(values, epilogue.zero_point, out=values)
+        np.fmax(values, low, out=values)
+    np.clip(values, low, high, out=values)
 
 
 def _activate(values: Floats, epilogue: Epilogue, spare: Floats) -> None:
