@@ -1,9 +1,10 @@
 """Every private name of PyTorch that convtune uses. After a new release, check this file first."""
 
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import Context
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,6 +22,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 __all__ = ["TorchDispatchMode", "fake_tensor", "pytree"]
 
 _C: Any = torch._C
+_UPSAMPLINGS = [
+    *(f"upsample_{kind}" for kind in ("linear1d", "bilinear2d", "trilinear3d", "bicubic2d")),
+    *(
+        f"{kind}{rank}d"
+        for kind in ("upsample_nearest", "_upsample_nearest_exact")
+        for rank in "123"
+    ),
+]
 TRACING_TENSORS = (fake_tensor.FakeTensor, FunctionalTensor)
 has_storage: Callable[[Tensor], bool] = _C._has_storage
 is_zero_tensor = Tensor._is_zerotensor  # autograd's zeros, which have no memory
@@ -384,7 +393,45 @@ def through_aten(module: Any, inputs: list[Any], compile_: Callable[..., Any]) -
         return make_boxed_func(compile_(lowered))
 
     compilers = {"fw_compiler": unchanged, "inference_compiler": for_inference}
-    return aot_autograd(**compilers, keep_inference_input_mutations=True)(module, inputs)
+    with _whole_upsampling():
+        return aot_autograd(**compilers, keep_inference_input_mutations=True)(module, inputs)
+
+
+@contextmanager
+def _whole_upsampling() -> Iterator[None]:
+    """Trace each upsampling as one operator.
+
+    PyTorch takes it apart for Inductor, into dozens of operators. Run one by one they are several
+    times as slow, and where a factor leaves a size as it is, they give other values than eager.
+    """
+    keys = _C.DispatchKey.Autograd, _C.DispatchKey.CompositeImplicitAutograd
+    packets = [getattr(torch.ops.aten, name) for name in _UPSAMPLINGS]
+    kernels = {op: op.py_kernels for packet in packets for op in (packet.default, packet.vec)}
+    try:
+        for packet in packets:
+            whole, by_lists = packet.default, packet.vec
+            whole.py_kernels = {k: v for k, v in kernels[whole].items() if k not in keys}
+            upsample = partial(_upsample, whole, kernels[by_lists][keys[0]])
+            by_lists.py_kernels = kernels[by_lists] | dict.fromkeys(keys, upsample)
+        for op in kernels:
+            op._dispatch_cache.clear()
+        yield
+    finally:
+        for op, own in kernels.items():
+            op.py_kernels = own
+            op._dispatch_cache.clear()
+
+
+def _upsample(whole: Any, in_parts: Any, x: Tensor, sizes: Any, *options: Any) -> Any:
+    """Call the operator that takes sizes, given the arguments of the one that may take factors."""
+    from torch._decomp.decompositions import upsample_compute_output_size
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    if not guard_or_false(x.numel() > 0):  # PyTorch cannot trace the whole operator then
+        return in_parts(x, sizes, *options)
+    *corners, factors = options
+    sizes = upsample_compute_output_size(x.shape, sizes, factors)  # type: ignore[no-untyped-call]
+    return whole(x, sizes, *corners, *(factors or ()))
 
 
 def without_autocast() -> AbstractContextManager[Any]:

@@ -164,3 +164,47 @@ def test_copies_of_operands_last_until_their_kernel_has_run():
     fast = ctt.optimize(model, torch.randn(1, 8, 90, 90))
     for x in torch.randn(3, 1, 8, 90, 90):
         assert_like_eager(fast, model, x)
+
+
+def unusual_windows(m, y):
+    return [
+        F.interpolate(y, scale_factor=1.05, mode="bilinear"),  # it leaves the height as it is
+        F.interpolate(y, scale_factor=(1.005, 2.005)),
+        torch.ops.aten.upsample_nearest2d(y, [2 * y.shape[2], y.shape[3]], 3.0, 3.0),
+        F.max_pool3d(y, 2),  # without a batch axis
+    ]
+
+
+@pytest.mark.parametrize("way", [ctt.optimize, compiled])
+def test_windows_on_which_pytorchs_kernels_disagree(way):
+    model, x = model_of(unusual_windows), torch.randn(2, 3, 8, 100)
+    torch.compiler.reset()
+    torch.testing.assert_close(way(model, x)(x), model(x), rtol=1e-4, atol=1e-4)
+
+
+def test_torch_compile_keeps_an_upsampling_whole():
+    model = model_of(upsampled)
+    torch.compiler.reset()
+    fast = compiled(model, dynamic=True)
+    for x in torch.randn(0, 3, 10, 7), torch.randn(2, 3, 10, 7):
+        torch.testing.assert_close(fast(x), model(x))
+    if launches.has_layers("float32"):
+        assert computed_by_pytorch(fast, x) == set()
+
+
+def test_derivatives_inside_a_compiled_graph():
+    def loss(y):
+        return F.adaptive_avg_pool2d(F.interpolate(y, scale_factor=2).sin(), 3).square().sum()
+
+    model, x = model_of(lambda m, y: torch.func.grad(loss)(y)), torch.randn(2, 3, 5, 7)
+    torch.compiler.reset()
+    torch.testing.assert_close(compiled(model)(x), model(x))
+
+
+def test_a_copy_that_is_viewed_as_another_dtype():
+    def forward(m, x):
+        return m.last(x.transpose(2, 3).contiguous().view(torch.float32))
+
+    model = Net(forward, last=nn.Conv2d(3, 8, 1)).requires_grad_(False)
+    x = torch.randn(1, 3, 5, 4).view(torch.int16).transpose(2, 3).contiguous()
+    torch.testing.assert_close(ctt.optimize(model, x)(x), model(x))

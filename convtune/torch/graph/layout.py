@@ -10,6 +10,7 @@ from torch.fx import Graph, Node
 
 from convtune.core.problem import Shape
 from convtune.interop import torch_internals
+from convtune.torch.graph.between import sampling
 from convtune.torch.graph.nodes import arguments, example, has_tag, operator_name
 
 # Most operators take any strides. Internal ones may assume what their caller had arranged.
@@ -78,7 +79,10 @@ def _depends_on_strides(node: Node) -> bool:
     # A random operator draws its numbers in the order of memory.
     is_random = has_tag(node, torch.Tag.nondeterministic_seeded) and "attention" not in name
     is_internal = _INTERNAL.match(name) and not _ANY_STRIDES.match(name)
-    return is_random or bool(is_internal or _READ_STRIDES.fullmatch(name)) or _loses_accuracy(node)
+    reads_strides = is_random or is_internal or _READ_STRIDES.fullmatch(name)
+    # Without a batch axis, channels-last is a format that this operator refuses.
+    refuses = name.startswith("max_pool3d") and example(node.args[0]).dim() == 4
+    return bool(reads_strides) or refuses or sampling.is_ambiguous(node) or _loses_accuracy(node)
 
 
 def _loses_accuracy(node: Node) -> bool:

@@ -24,10 +24,15 @@ def skip_copies(graph: Graph) -> None:
 
 def _only_steps_read(node: Node) -> bool:
     return all(
-        _is_queued(user) or (operator_name(user) in _VIEWS and _only_steps_read(user))
+        _is_queued(user) or (_takes_any_strides(user) and _only_steps_read(user))
         for user in node.users
         if operator_name(user) != "sym_size"
     )
+
+
+def _takes_any_strides(node: Node) -> bool:
+    """A view as another dtype needs a dense last axis."""
+    return operator_name(node) in _VIEWS and example(node).dtype == example(node.args[0]).dtype
 
 
 def arrange(graph: Graph, run: Node) -> None:

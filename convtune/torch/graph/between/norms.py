@@ -4,6 +4,7 @@ PyTorch's channels-last group norm computes a variance as a difference of large 
 it on nearly uniform images. Its accurate kernel needs a copy to channels-first and another back.
 """
 
+import re
 from typing import Any
 
 import torch
@@ -45,7 +46,7 @@ def read(chain: Chain, weights: Constants) -> KernelStep | None:
     if name == "mean" and len(shape) > 2 and not nodes_in(axes := given.get("dim") or ()):
         is_spatial = sorted(axis % len(shape) for axis in axes) == list(range(2, len(shape)))
         return _Mean(x, given["keepdim"]) if is_spatial else None
-    if name.lstrip("_").startswith("adaptive_avg_pool"):
+    if re.fullmatch(r"_?adaptive_avg_pool\dd", name):
         is_global = list(given["output_size"]) == [1] * (len(shape) - 2)
         return _Mean(x, True) if is_global else None
     return None

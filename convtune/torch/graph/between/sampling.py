@@ -30,10 +30,12 @@ class Resampling(NamedTuple):
         return self.given.get("self", self.given.get("input"))
 
     def axes(self, cells: Shape, given: dict[str, Any]) -> list[Sampling] | None:
-        """``given`` has the values of the arguments. Return None where PyTorch would refuse."""
+        """``given`` has the values of the arguments. Return None to leave the call to PyTorch."""
         axis = self._upsampled if "upsample" in self.name else _pooled
         found = [axis(size, _along(given, at)) for at, size in enumerate(cells)]
-        return found if all(each.output > 0 for each in found) else None
+        factors = _factors(given) if self.routine == "nearest" else ()
+        disagree = any(f and a.output != a.input * f for a, f in zip(found, factors, strict=False))
+        return found if all(each.output > 0 for each in found) and not disagree else None
 
     def _upsampled(self, size: int, given: dict[str, Any]) -> Sampling:
         factor = given["factor"]
@@ -50,12 +52,16 @@ def read(node: Node) -> Resampling | None:
         if match := names.fullmatch(operator_name(node)):
             found = Resampling(routine, operator_name(node), arguments(node))
             has_batch = example(found.x).dim() == int(match["rank"]) + 2
-            factors = _factors(found.given)
-            # PyTorch's kernels disagree on the nearest cell where a factor is not whole.
-            is_whole = not nodes_in(factors) and all((f or 0) % 1 == 0 for f in factors)
-            is_usual = not found.given.get("divisor_override") and (is_whole or routine == "linear")
+            is_usual = not (found.given.get("divisor_override") or is_ambiguous(node))
             return found if has_batch and is_usual else None
     return None
+
+
+def is_ambiguous(node: Node) -> bool:
+    """PyTorch's kernels disagree on the nearest cell where a factor is not whole."""
+    is_nearest = _ROUTINES["nearest"].fullmatch(operator_name(node))
+    factors = _factors(arguments(node)) if is_nearest else []
+    return bool(nodes_in(factors)) or any((factor or 0) % 1 for factor in factors)
 
 
 def _factors(given: dict[str, Any]) -> list[Any]:
