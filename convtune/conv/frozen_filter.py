@@ -45,6 +45,7 @@ class FrozenFilter:
             backend.synchronize()  # the next call may be on another stream
         self.scales = None if scales is None else kept_scales(backend, scales, w.dtype.name)
         self.w = _with_logical_axes(self._dense, self.order)
+        self.factors: Array | None = None  # on a CPU, w is multiplied by these as it is packed
         # Each packed form with its address, by the problem's order and the candidate's packing.
         self.forms: dict[tuple[str, Hashable], tuple[Array, int]] = {}
 
@@ -67,7 +68,9 @@ class FrozenFilter:
         return packed
 
     def _in_order(self, order: str) -> Array:
-        w = self.w.transpose(memory_axes(self.w.ndim, order))
+        with np.errstate(under="ignore"):
+            w = self.w if self.factors is None else self.w * self.factors
+        w = w.transpose(memory_axes(w.ndim, order))
         return w if is_dense(w.shape, w.strides, w.dtype.itemsize) else self.backend.dense_copy(w)
 
     def __reduce__(self) -> tuple[object, ...]:

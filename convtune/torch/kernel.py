@@ -21,6 +21,7 @@ from convtune.interop import tensors, torch_internals
 from convtune.interop.arrays import Spec, check_alike
 from convtune.torch import flags
 from convtune.torch.operators import TensorMemoryError
+from convtune.tuning.select.selection import Selection
 from convtune.tuning.tuner import tuner
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -86,7 +87,7 @@ class TensorPlan(CallPlan):
         choose = partial(tuner.select, backend, call.tuned, settings)
         super().__init__(call, choose, Tensor.data_ptr, memory, empty)
 
-    def run_on_views(self, given: Given) -> Tensor:
+    def run_on_views(self, given: Given, selection: Selection | None = None) -> Tensor:
         """The slower branch, which runs the candidate on NumPy or CuPy views of dense tensors."""
         first, second, bias, z, out, alpha, beta = given
         result: Tensor = self.new_result() if out is None else out
@@ -102,7 +103,8 @@ class TensorPlan(CallPlan):
             if problem.epilogue.scales:
                 alpha = tensors.as_array(alpha, "alpha")
             try:
-                run(self.call, self.select(), Operands._make([*views, alpha, beta]))
+                selection = selection or self.select()
+                run(self.call, selection, Operands._make([*views, alpha, beta]))
             except MemoryError as error:
                 raise TensorMemoryError(str(error)) from error
         return result

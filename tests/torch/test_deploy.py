@@ -261,6 +261,17 @@ def test_by_default_another_size_is_tuned_only_once_it_recurs(monkeypatch):
     assert grown.tuned == 1
 
 
+def test_folding_keeps_no_second_copy_of_a_filter():
+    def forward(m, x):
+        return m.norm(m.layer(x)), m.other(m.layer(x))
+
+    model = Net(forward, layer=conv(3), norm=nn.BatchNorm2d(8), other=nn.BatchNorm2d(8))
+    fast = ctt.optimize(model.requires_grad_(False), x := image())
+    same(fast(x), model(x))
+    kept = fast._graphs.source["weights"]["values"]["layer.weight"]
+    assert [step.weight.data_ptr() for step in fast._graphs.steps] == [kept.data_ptr()] * 2
+
+
 def test_deleting_it_frees_its_memory_without_a_collection():
     fast = ctt.optimize(block(), x := image())
     gc.collect()

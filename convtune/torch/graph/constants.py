@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from convtune.interop import torch_internals
+from convtune.interop import tensors, torch_internals
 from convtune.torch.graph.layer import Layer
 from convtune.torch.graph.nodes import has_tag, nodes_in, operator_name
 from convtune.torch.graph.step import Frozen
@@ -56,15 +56,25 @@ class Constants:
         # torch.compile calls this in a mode that refuses all work on real tensors.
         return value.detach() if isinstance(value, Tensor) and node in self._constant else value
 
-    def frozen(self, layer: Layer, w: Tensor) -> Frozen:
-        """Only equal layers share a filter, since its packed form depends on the layer."""
+    def frozen(self, layer: Layer, w: Tensor, factors: Tensor | None = None) -> Frozen:
+        """Return the filter ``w * factors``. Only equal layers share one: packing depends on them.
+
+        A CPU multiplies as it packs, which spares a copy of the weights.
+        """
+        if factors is not None and (factors.dtype != w.dtype or tensors.gpu_index(w) is not None):
+            w, factors = (w * factors).to(w.dtype), None
         layer = layer if layer.transposed else layer._replace(padding=())  # as for a FrozenConv
         for other, frozen in self._filters:
-            old = frozen.weight
-            if (other, old.dtype, old.device) == (layer, w.dtype, w.device) and old.equal(w):
+            if other == layer and _same(frozen.weight, w) and _same(frozen.factors, factors):
                 return frozen
-        self._filters.append((layer, Frozen(w)))
+        self._filters.append((layer, Frozen(w, factors)))
         return self._filters[-1][1]
+
+
+def _same(a: Tensor | None, b: Tensor | None) -> bool:
+    if a is None or b is None:
+        return a is b
+    return (a.dtype, a.device) == (b.dtype, b.device) and a.equal(b)
 
 
 def _is_pure(node: Node) -> bool:

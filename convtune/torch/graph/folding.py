@@ -56,15 +56,15 @@ def are_finite(scale: Tensor, bias: Tensor) -> bool:
 
 def fold(
     layer: Layer, w: Tensor, bias: Tensor | None, scalings: Sequence[Scaling]
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """Return the filter, the bias and the epilogue's scales for a convolution with its scalings."""
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """Return the filter's factors, the bias and the epilogue's scales that do some scalings."""
     if not scalings:
-        return w, bias, None
+        return None, bias, None
     scale, bias = scale_and_bias(layer, w, bias, scalings)
     factors = _per_weight(layer, w, scale)
     folded = (w * factors).to(w.dtype)
     error = torch.where(factors == 0, 0, folded / factors - w)
-    return (folded, bias, None) if _is_harmless(layer, w, error) else (w, bias, scale)
+    return (factors, bias, None) if _is_harmless(layer, w, error) else (None, bias, scale)
 
 
 def _is_harmless(layer: Layer, w: Tensor, error: Tensor) -> bool:

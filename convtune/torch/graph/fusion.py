@@ -77,9 +77,9 @@ class _Fusion:
         layer = self._layer
         if self._operands is not None:
             w, bias = self._operands
-            w, bias, scales = fold(layer, w, bias, self._weights.value(self._scalings))
+            factors, bias, scales = fold(layer, w, bias, self._weights.value(self._scalings))
             kind = linear.LinearStep if self._is_linear else Step
-            return kind(layer, self._weights.frozen(layer, w), bias, scales), ()
+            return kind(layer, self._weights.frozen(layer, w, factors), bias, scales), ()
         if self._scalings:
             weights = self._w, self._bias, tuple(self._scalings)
             if found := terms.add(layer, weights, self._chain[-1], self._saved_launches()):

@@ -84,9 +84,12 @@ class Run:
         self._results[buffer, step] = view
         return view
 
+    def has_room(self, workspace: int) -> bool:
+        return workspace <= len(self._workspace)
+
     def enqueue(self, launch: Launch, *owners: Any) -> None:
         call, workspace = launch
-        if workspace > len(self._workspace):
+        if not self.has_room(workspace):
             self._workspace = _memory(workspace)
         self.queue.owners.append(owners)
         self.queue.calls.append(call)

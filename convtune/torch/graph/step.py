@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any
+from dataclasses import replace
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -25,13 +26,15 @@ Planned = tuple[TensorPlan, Shape, tuple[Shape, ...]]
 
 
 class Frozen:
-    """A filter that is packed once, and a tensor that views its plain form."""
+    """A filter that is packed once. Its plain form is ``weight``, times the factors if any."""
 
-    def __init__(self, w: Tensor) -> None:
+    def __init__(self, w: Tensor, factors: Tensor | None) -> None:
         loan = tensors.Loan(w)
         with loan.active():
             self.filter = FrozenFilter(tensors.as_array(w, "weight"), copy=False)
         self.weight: Tensor = loan.as_tensor(self.filter.w)
+        self.factors = factors
+        self.filter.factors = None if factors is None else factors.numpy()
 
 
 class Step:
@@ -45,6 +48,7 @@ class Step:
         self.buffer: int | None = None
         self._filter: Any = frozen and frozen.filter
         self.weight: Any = frozen and frozen.weight
+        self._factors: Any = frozen and frozen.factors
         self._bias = None if bias is None else bias.clone(memory_format=torch.contiguous_format)
         self._scales, self._beta = scales, 1.0
         self._any_size: Problem | None = None  # a checked problem, from which the others follow
@@ -67,6 +71,7 @@ class Step:
             second, shapes = None, (x.shape, w.shape)
         if run.observed or type(scales) is tuple:
             run.flush()
+            w = w if self._factors is None else w * self._factors
             return self._in_pytorch(x, w, bias, z, scales)
         prepared = run.prepared.get(self)
         if prepared is None or prepared.shapes != shapes:
@@ -81,11 +86,11 @@ class Step:
         if alignment == 1:  # on a CPU
             out = plan.new_result() if out is None else out
             given = x, second, bias, z, out, alpha, beta
-            if bound := plan.bind(given):
-                run.enqueue(bound[0], given, bound)
-                run.queue.selections.append(plan.selection)
-                return out
-            run.flush()
+            if not (bound := plan.bind(given)):
+                return _first_call(run, plan, given)
+            run.enqueue(bound[0], given, bound)
+            run.queue.selections.append(plan.selection)
+            return out
         given = x, second, bias, z, out, alpha, beta
         result: Tensor | None = plan.launch(given)
         return plan.run_on_views(given) if result is None else result
@@ -125,3 +130,19 @@ class Step:
             order = NHWC if layer.channels_last else NCHW
             self._any_size = problem._replace(padding=layer.padding, order=order)
         return problem
+
+
+def _first_call(run: Run, plan: TensorPlan, given: Any) -> Tensor:
+    """Make a CPU's choice, and queue it if it cannot fail.
+
+    At a new size every step chooses. Kernels between the choices would leave Python's code cold.
+    """
+    selection = plan.select()
+    candidate = selection.candidate
+    if candidate.binder and run.has_room(candidate.workspace) and (bound := plan.bind(given)):
+        run.enqueue(bound[0], given, bound)
+        # Choosing has counted this call. No stretch may repeat it, since it would go uncounted.
+        run.queue.selections.append(replace(selection, ready=False, count_call=int))
+        return cast(Tensor, given[4])
+    run.flush()
+    return plan.run_on_views(given, selection)
