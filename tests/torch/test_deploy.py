@@ -18,6 +18,7 @@ from torch.export import Dim  # noqa: E402
 
 import convtune as ct  # noqa: E402
 import convtune.torch as ctt  # noqa: E402
+from convtune.core import heap  # noqa: E402
 from convtune.torch import saving  # noqa: E402
 from convtune.torch.capture import listing  # noqa: E402
 from convtune.tuning.search import gradual  # noqa: E402
@@ -270,6 +271,16 @@ def test_folding_keeps_no_second_copy_of_a_filter():
     same(fast(x), model(x))
     kept = fast._graphs.source["weights"]["values"]["layer.weight"]
     assert [step.weight.data_ptr() for step in fast._graphs.steps] == [kept.data_ptr()] * 2
+
+
+def test_outgrown_buffers_go_back_to_the_system(monkeypatch):
+    model = nn.Sequential(nn.Conv2d(3, 64, 1), nn.Conv2d(64, 1, 1))
+    fast = ctt.optimize(model, image(), dynamic_shapes=FREE[0])
+    trims = []
+    monkeypatch.setattr(heap, "trim", lambda: trims.append(height))
+    for height in (9, 10, 2000, 2001, 2001, 50):
+        fast(image(2, height))
+    assert trims == [2001]
 
 
 def test_deleting_it_frees_its_memory_without_a_collection():

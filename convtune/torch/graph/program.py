@@ -15,7 +15,7 @@ from convtune.torch.graph.fusion import fuse
 from convtune.torch.graph.nodes import function_of
 from convtune.torch.graph.quantized import between as quantized_between
 from convtune.torch.graph.quantized import convolution as quantized_layers
-from convtune.torch.graph.run import Queue, Run
+from convtune.torch.graph.run import Run
 from convtune.torch.kernel import TensorPlan
 from convtune.torch.operators import PLAIN
 
@@ -62,7 +62,7 @@ class Program:
                 plans += [prepared.plan for prepared in run.prepared.values()]
             return outputs
         finally:
-            run.queue = Queue([], [], [])  # after an error, some of it has not run
+            run.end()
             self._idle.append(run)
 
     def rehearse(self, *inputs: Any) -> Any:

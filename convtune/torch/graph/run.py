@@ -20,11 +20,13 @@ from convtune.backends.cpu.compiled import launches
 from convtune.backends.cpu.compiled.launches import Kernel
 from convtune.backends.cpu.pointers import LINE, address, aligned_empty
 from convtune.backends.device import Array
+from convtune.core import heap
 from convtune.core.problem import Shape
 from convtune.interop import torch_internals
 from convtune.torch.kernel import TensorPlan
 from convtune.tuning.select.selection import Selection
 
+_WORTH_TRIMMING = 2**23  # bytes
 _BUILDS = {torch.float32: "float32", torch.int8: "int8", torch.uint8: "int8"}  # that transpose
 
 
@@ -61,6 +63,7 @@ class Run:
         self._results: dict[tuple[int, Hashable], Tensor] = {}
         self._workspace = _memory(0)
         self._buffers: dict[int, Array] = {}
+        self._outgrown = 0  # bytes of dropped buffers, which the heap may still hold
 
     def result_of(
         self, step: Hashable, buffer: int, shape: Shape, strides: Shape, dtype: torch.dtype
@@ -75,6 +78,7 @@ class Run:
             self.prepared = {s: p for s, p in self.prepared.items() if p.buffer != buffer}
             self._results = {key: v for key, v in self._results.items() if key[0] != buffer}
             self.tapes = {}
+            self._outgrown += len(self._buffers.get(buffer, ()))
             self._buffers[buffer] = _memory(max(size, self._sizes[buffer]))
         # Each result is centred. Two threads then keep to their own halves of the buffer.
         start = (len(self._buffers[buffer]) - size) // (2 * LINE) * LINE
@@ -124,6 +128,12 @@ class Run:
         elif self.is_profiled:
             self.tapes = {}
         self.conditions, self.observed = conditions, observed
+
+    def end(self) -> None:
+        self.queue = Queue([], [], [])  # after an error, some of it has not run
+        if self._outgrown > _WORTH_TRIMMING:
+            self._outgrown = 0
+            heap.trim()
 
     @contextmanager
     def profiled(self, name: str) -> Iterator[None]:
