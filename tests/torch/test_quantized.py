@@ -179,6 +179,14 @@ def test_bytes_that_come_back_unchanged_are_still_a_copy():
     assert again.equal(q.flatten(1)) and again.data_ptr() != q.data_ptr()
 
 
+@pytest.mark.cudnn
+def test_on_a_gpu_the_graph_runs_in_float32(torch_gpu):
+    model, x = Written(ENDINGS["leaky ReLU"]), torch.randn(2, 9, 4, 5, 6)
+    optimized = ctt.optimize(model, x, cuda_graphs=False)
+    assert [job.problem.dtype for job in ctt.workload(optimized, x)] == ["float32"]
+    torch.testing.assert_close(optimized(x), model(x), rtol=0, atol=0.0711)
+
+
 def test_torch_compile():
     model, x = Written(ENDINGS["a sum of quantized operands"]), torch.randn(2, 9, 4, 5, 6)
     compiled = torch.compile(model, backend="convtune", fullgraph=True)

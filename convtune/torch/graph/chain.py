@@ -38,6 +38,18 @@ class Chain(list[Node]):
                 break
             self.append(node)
 
+    def absorb_residual(self) -> Node | None:
+        """Take in the sum that follows, if any. Return its other operand."""
+        node = self.next()
+        if node is None or operator_name(node) != "add" or arguments(node).get("alpha", 1) != 1:
+            return None
+        others: list[Node] = [x for x in list(arguments(node).values())[:2] if x is not self[-1]]
+        if len(others) != 1 or not is_alike(others[0], self[-1]):
+            return None
+        self.append(node)
+        self.absorb_identities()
+        return others[0]
+
     def absorb_activation(self) -> tuple[str | None, float]:
         """Take in the activation that follows, if any. Return its name and negative slope."""
         result = source = self[-1]

@@ -55,8 +55,7 @@ class _Fusion:
         unscaled = len(chain)
         while self._absorb_scaling():
             chain.absorb_identities()
-        self._absorb_residual()
-        chain.absorb_identities()
+        self._z = chain.absorb_residual()
         activation, slope = chain.absorb_activation()
         self._layer = self._layer._replace(activation=activation, slope=slope)
         chain.absorb_identities()
@@ -140,10 +139,3 @@ class _Fusion:
             return not isinstance(operand, Node | None)  # a plain number
         channel_axis = value.dim() - 1 - (0 if self._is_linear else len(self._layer.stride))
         return all(str(size) == "1" or at == channel_axis for at, size in enumerate(value.shape))
-
-    def _absorb_residual(self) -> None:
-        node = self._chain.next()
-        is_sum = node is not None and operator_name(node) == "add"
-        if node and is_sum and is_alike(z := self._other_operand(node), self._chain[-1]):
-            self._z = z
-            self._chain.append(node)

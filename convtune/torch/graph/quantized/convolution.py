@@ -14,7 +14,6 @@ from convtune.torch.graph import linear
 from convtune.torch.graph.chain import Chain
 from convtune.torch.graph.constants import Constants
 from convtune.torch.graph.layer import Layer
-from convtune.torch.graph.nodes import arguments, is_alike, operator_name
 from convtune.torch.graph.quantized import coding
 from convtune.torch.graph.quantized.coding import FLOAT, dequantized
 from convtune.torch.graph.step import Frozen, Step
@@ -45,12 +44,10 @@ def _replace(
     """``held`` has the filter, its scales and the bias."""
     (x, source), (w, scales, bias), graph = dequantized(x), held, run.graph
     chain.absorb_identities()
-    z = _absorb_residual(chain)
+    z = chain.absorb_residual()
     activation, slope = chain.absorb_activation()
-    layer, codings = (
-        layer._replace(activation=activation, slope=slope),
-        Codings(source, FLOAT, FLOAT),
-    )
+    layer = layer._replace(activation=activation, slope=slope)
+    codings = Codings(source, FLOAT, FLOAT)
     chain.absorb_identities()
     last = next(iter(chain[-1].users)) if len(chain[-1].users) == 1 else None
     if last and (result := coding.quantizing(last)) and _can_round(activation, z, result):
@@ -62,20 +59,6 @@ def _replace(
     step = kind(layer, weights.frozen(layer, w), bias, scales, codings)
     with graph.inserting_after(chain[-1]):
         chain.replace_by(graph.call_function(step.convolve, (run, x, z)), step)
-
-
-def _absorb_residual(chain: Chain) -> Node | None:
-    node = chain.next()
-    if node is None or operator_name(node) != "add" or arguments(node).get("alpha", 1) != 1:
-        return None
-    others = [
-        operand for operand in tuple(arguments(node).values())[:2] if operand is not chain[-1]
-    ]
-    if len(others) != 1 or not is_alike(others[0], chain[-1]):
-        return None
-    chain.append(node)
-    chain.absorb_identities()
-    return others[0]  # type: ignore[no-any-return]
 
 
 def _can_round(activation: str | None, z: Node | None, result: Coding) -> bool:
