@@ -77,6 +77,16 @@ def test_many_channels(name):
     check(Typical(case, result, low + 5, 3 * (result != "float32")))
 
 
+@pytest.mark.parametrize("method", ["direct", "depthwise"])
+def test_a_channels_first_batch_is_reordered_in_parts(method):
+    rng, name = np.random.default_rng(0), Schedule(method, 400, 2, 1, True).name
+    x = rng.integers(256, size=(6, 8, 100_000), dtype="uint8")
+    w, z = rng.integers(-128, 128, (8, 1, 1), "int8"), x[::-1, :, 1::2].astype("float32")
+    plan = ct.plan_forward(x, w, z=z, stride=2, groups=8, dtype="float32", algorithm=name)
+    assert plan.workspace < (x.nbytes + z.nbytes) / 2
+    np.testing.assert_array_equal(plan(x, w, z=z), x[..., ::2] * w[:, 0].astype("float32") + z)
+
+
 @pytest.mark.parametrize("zero_point", [0, 128])
 @pytest.mark.parametrize("weight", [-128, 127])
 def test_no_sum_of_16_bits_saturates(weight, zero_point):
