@@ -127,14 +127,20 @@ def _activation_name(activation: Any) -> str | None:
     return activation
 
 
-def quantization(dtype: Any, x_zero_point: Any, y_zero_point: Any) -> Quantization | None:
-    """Check the types of these options. Return None if none is given."""
+def quantization(
+    dtype: Any, x_zero_point: Any, y_zero_point: Any, alpha: Any = 1, beta: Any = 1
+) -> Quantization | None:
+    """Check these options. Return None if none of the first three is given."""
     if dtype is None and x_zero_point is y_zero_point is ZERO:
         return None
     if type(dtype).__module__ == "torch":
         dtype = str(dtype).removeprefix("torch.")
+    result = None if dtype is None else checked_dtype(dtype, "dtype", ALL_DTYPES)
+    for name, value in (("alpha", alpha), ("beta", beta)):
+        if result in ("int8", "uint8") and isinstance(value, Real) and abs(float(value)) > 3.4e38:
+            raise ArgumentError(f"{name} is infinite in float32, which {result} cannot show")
     return Quantization(
-        None if dtype is None else checked_dtype(dtype, "dtype", ALL_DTYPES),
+        result,
         _zero_point(x_zero_point, "x_zero_point"),
         _zero_point(y_zero_point, "y_zero_point"),
     )

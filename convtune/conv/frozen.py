@@ -114,7 +114,7 @@ class FrozenConv:
             alpha=is_scaling_number(alpha),
             activation=name,
             slope=slope,
-            quantization=quantization(dtype, x_zero_point, y_zero_point),
+            quantization=quantization(dtype, x_zero_point, y_zero_point, alpha, beta),
             frozen=True,
         )
         self._beta = scalar(beta, "beta")

@@ -137,7 +137,7 @@ def conv_forward(
     """
     numbers = None
     if dtype is not None or x_zero_point is not ZERO or y_zero_point is not ZERO:
-        numbers = quantization(dtype, x_zero_point, y_zero_point)
+        numbers = quantization(dtype, x_zero_point, y_zero_point, alpha, beta)
     elif type(x) is type(w) is ndarray and conv is z is beta is out is None and alpha is _UNSCALED:
         options = (padding, stride, dilation, groups, mode, layout, activation)
         if negative_slope is DEFAULT_SLOPE and (plan := usual_plan(x, w, bias, options)):

@@ -217,7 +217,7 @@ def plan_forward(
     conv = convolution(conv, padding, stride, dilation, groups, mode)
     given = (x, w, bias, z, out, scalar_or_scales(alpha), residual_scale(beta, z))
     function = checked_activation(activation, negative_slope)
-    numbers = quantization(dtype, x_zero_point, y_zero_point)
+    numbers = quantization(dtype, x_zero_point, y_zero_point, alpha, beta)
     prepared = _settle(FORWARD, conv, layout, device, given, None, function, numbers)
     plan = ForwardPlan(prepared, algorithm, given)
     plan._takes_z = z is not None or beta is not None

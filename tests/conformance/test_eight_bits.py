@@ -1,6 +1,7 @@
 """Convolutions in 8 bits: every candidate is exact on integers, and rounds as ONNX does."""
 
 import pickle
+from functools import partial
 
 import numpy as np
 import pytest
@@ -178,3 +179,12 @@ def test_a_batch_is_widened_in_parts():
     layer = Layer(case, "uint8", 7, 100)
     assert backends.host().build(layer.problem, "tap").workspace < 5 * sum(layer.problem.sizes)
     layer.assert_right(layer.run(devices.Cpu(), "tap")[1])
+
+
+@pytest.mark.parametrize("name", ["alpha", "beta"])
+def test_a_number_beyond_float32_is_refused_for_an_integer_result(name):
+    x, w = np.ones((1, 1, 2), "int8"), np.ones((1, 1, 1), "int8")
+    calls = partial(ct.conv_forward, x, z=x), partial(ct.plan_forward, x, z=x), ct.FrozenConv
+    for call in calls:
+        with pytest.raises(ct.ArgumentError, match=f"{name} is infinite in float32"):
+            call(w, dtype="int8", **{name: 1e300})

@@ -208,3 +208,9 @@ def test_a_copy_that_is_viewed_as_another_dtype():
     model = Net(forward, last=nn.Conv2d(3, 8, 1)).requires_grad_(False)
     x = torch.randn(1, 3, 5, 4).view(torch.int16).transpose(2, 3).contiguous()
     torch.testing.assert_close(ctt.optimize(model, x)(x), model(x))
+
+
+def test_the_exact_nearest_cell_where_pytorchs_two_orders_disagree():
+    model = model_of(lambda m, y: [F.interpolate(y, (2, 141), mode="nearest-exact")])
+    x = torch.randn(1, 3, 2, 2)
+    torch.testing.assert_close(ctt.optimize(model, x)(x), model(x))

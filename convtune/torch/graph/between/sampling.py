@@ -58,10 +58,13 @@ def read(node: Node) -> Resampling | None:
 
 
 def is_ambiguous(node: Node) -> bool:
-    """PyTorch's kernels disagree on the nearest cell where a factor is not whole."""
-    is_nearest = _ROUTINES["nearest"].fullmatch(operator_name(node))
-    factors = _factors(arguments(node)) if is_nearest else []
-    return bool(nodes_in(factors)) or any((factor or 0) % 1 for factor in factors)
+    """PyTorch's kernels disagree on the nearest cell where a factor is not whole. The exact kind
+    also disagrees where it is given sizes."""
+    if not _ROUTINES["nearest"].fullmatch(name := operator_name(node)):
+        return False
+    factors = _factors(arguments(node))
+    is_whole = not nodes_in(factors) and all((factor or 0) % 1 == 0 for factor in factors)
+    return not is_whole or ("exact" in name and not any(factors))
 
 
 def _factors(given: dict[str, Any]) -> list[Any]:
