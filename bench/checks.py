@@ -147,7 +147,9 @@ def main() -> None:
     if layers := options.photos and pretrained(options.photos):
         winograd("ResNet-50, forward", layers)
         winograd("the same, frozen", [(p._replace(frozen=True), data) for p, data in layers])
-        sums = [(p._replace(pass_=BACKWARD_FILTER), x) for p, (x, _) in layers]
+        # A search offers Winograd's backward-filter only for long sums.
+        batches = [(p, x.repeat(8, axis=0)) for p, (x, _) in layers if x.shape[-1] >= 28]
+        sums = [(p._replace(pass_=BACKWARD_FILTER, x=x.shape), x) for p, x in batches]
         winograd("backward-filter, with noise as dy", [(p, (x, noise(p)[1])) for p, x in sums])
     layer, image = same((2, 64, 56, 56), (64, 64, 3, 3), NHWC), (1, 1, 512, 512)
     show_hard_data(layer.canonical(), "native:winograd", options.rounds)
