@@ -3,6 +3,7 @@
 import inspect
 import json
 import runpy
+import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -219,6 +220,7 @@ def test_ctrl_c_in_a_call_is_not_lost(monkeypatch, restart):
     step = jax.jit(partial(ours)).lower(X, W).compile()
     restart()
     monkeypatch.setattr(calls, "parse_problem", Mock(side_effect=KeyboardInterrupt))
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores it
     with pytest.raises(KeyboardInterrupt):
         try:
             step(X, W).block_until_ready()

@@ -7,6 +7,7 @@ is called at those places too, so one that raises ``KeyboardInterrupt`` is a rep
 """
 
 import dis
+import gc
 import sqlite3
 import sys
 import tempfile
@@ -44,6 +45,7 @@ def faults(folder, on_miss, files=("",), **settings):
     found, places = [], set()
     share, hook, gradual.SHARE = gradual.SHARE, sys.unraisablehook, 1e6
     settings |= {"cache_dir": folder, "record": Path(folder, "met.jsonl"), "on_miss": on_miss}
+    callbacks, gc.callbacks[:] = gc.callbacks[:], []  # Hypothesis's would swallow an interrupt
     try:
         with ct.settings(effort="quick", threads=1, **settings), warnings.catch_warnings():
             # As in any ``with open(...)``, a file that is dropped before the block closes itself.
@@ -53,7 +55,7 @@ def faults(folder, on_miss, files=("",), **settings):
             while (fault := _interrupt_once(folder, files, places)) is not None:
                 found += [fault] if fault else []
     finally:
-        gradual.SHARE, sys.unraisablehook = share, hook
+        gradual.SHARE, sys.unraisablehook, gc.callbacks[:] = share, hook, callbacks
     return found, len(places)
 
 

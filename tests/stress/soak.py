@@ -125,7 +125,7 @@ def shrink(factor):
     tuner.plans = functools.lru_cache(MOST_PLANS // factor)(operator.call)
     store._MOST_REMEMBERED //= factor
     modules = [module for name, module in sys.modules.items() if name.startswith("convtune")]
-    for owner in (*modules, Problem):
+    for owner in (*modules, Problem, tuner._sizes):
         for name, value in list(vars(owner).items()):
             if is_bounded(value):
                 setattr(owner, name, smaller(value))

@@ -232,6 +232,7 @@ def test_loading_refuses_what_it_cannot_follow():
     same(fast(x), model(x))
 
 
+@pytest.mark.filterwarnings("ignore:The given buffer is not writable")  # in PyTorch 2.11's load
 def test_an_exported_program_brings_its_example_and_its_free_axes():
     model = block()
     program = torch.export.export(model, (image(),), dynamic_shapes=(({0: Dim("n", max=4)},),))

@@ -20,17 +20,17 @@ def untuned(cache_dir):
 @pytest.mark.parametrize("other_thread", ["chooses too", "changes the cache"])
 def test_no_choice_escapes_a_change_of_the_cache(other_thread, monkeypatch):
     key = backends.host(), problem("forward", (1, 2, 9), (2, 2, 3)), config.current()
-    choices, choose = [], lookup.untuned
+    choices, choose = [], lookup.without_entry
 
     def overtaken(*arguments):
-        monkeypatch.setattr(lookup, "untuned", choose)
+        monkeypatch.setattr(lookup, "without_entry", choose)
         if other_thread == "chooses too":
             choices.append(tuner.select(*key))
         else:
             tuner.forget()
         return choose(*arguments)
 
-    monkeypatch.setattr(lookup, "untuned", overtaken)
+    monkeypatch.setattr(lookup, "without_entry", overtaken)
     choices.append(tuner.select(*key))
     if other_thread == "chooses too":
         tuner.forget()
