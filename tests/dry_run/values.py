@@ -91,6 +91,8 @@ def _report_expected_faults(cuda):
     def raises_by_status(kind, *arguments, **options):
         if isinstance(kind, type) and issubclass(kind, np.linalg.LinAlgError):
             return reading(1, kind)
+        if "has a NaN" in str(options.get("match")):
+            return reading(1, kind)  # the flag of a value that is not finite
         if "0-based" in str(options.get("match")):
             return reading(0xFF, kind)  # the status of bad pivots is -1
         return raises(kind, *arguments, **options)

@@ -11,7 +11,7 @@ from tests import dry_run
 torch = pytest.importorskip("torch")
 
 import convtune.torch as ctt  # noqa: E402
-from convtune.torch.graph import step  # noqa: E402
+from convtune.torch.graph.run import Run  # noqa: E402
 from tests.torch.networks import assert_close, block, expected_of  # noqa: E402
 
 pytestmark = [
@@ -109,8 +109,8 @@ def test_an_optimized_model_in_the_users_own_graph(place, model):
 
 
 def test_pytorch_works_on_after_a_ruined_capture(place, model, caplog, monkeypatch):
-    dense = step._dense
-    monkeypatch.setattr(step, "_dense", lambda x, *rest: (x.sum().item(), dense(x, *rest))[1])
+    dense = Run.dense  # it gets the run, and then a tensor
+    monkeypatch.setattr(Run, "dense", lambda *given: (given[1].sum().item(), dense(*given))[1])
     fast = ctt.optimize(model, images(place, 1)[0], cuda_graphs=True)
     with caplog.at_level(logging.INFO, "convtune"):
         for _ in range(8):
