@@ -35,11 +35,12 @@ class Growth {
         auto relative = [&](Vector size) { return norm == 0 ? 0 : size / norm; };
         // Errors add up in full where terms repeat, or are too small to change the sum.
         slope = 14 + length;
-        // Errors average out, unless a few channels dominate.
+        // Errors average out, unless a few channels dominate: a run's others round at their size.
         const Vector peak = relative(filters.weights.largest);
-        least = at_least(at_most(28 * peak * peak, 24), max<Real>(5, Real(2.5) * most));
+        const Real dominated = max<Real>(28, Real(1.3) * run);
+        least = at_least(at_most(dominated * peak * peak, 40), max<Real>(5, Real(2.5) * most));
         // The source's signs may make a run's sum rise and fall, which the spectrum does not show.
-        least = greater(least, 13 * relative(root(filters.heaviest)));
+        least = greater(least, 18 * relative(root(filters.heaviest)));
         // Sums that rise and fall again leave no trace in the spectrum: within a chunk, or else
         // from one chunk or term to the next.
         least = greater(least, Real(3.6) * most * (relative(filters.recoil) - 1));
