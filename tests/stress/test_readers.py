@@ -1,6 +1,7 @@
 """Whatever a file holds, it is read or refused by name, within a cap on time and memory."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -43,6 +44,8 @@ def fuzz(tmp_path, monkeypatch, counts):
         done = subprocess.run(
             [sys.executable, "-m", "tests.stress.fuzzing", *arguments],
             cwd=ROOT,
+            # Each thread's own arena would reserve 64 MiB of the capped address space.
+            env=os.environ | {"MALLOC_ARENA_MAX": "1"},
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
             timeout=1800,
