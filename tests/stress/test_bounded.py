@@ -25,7 +25,6 @@ NOISE = {
 def soak(monkeypatch, counts):
     def run(work, count, shrink):
         monkeypatch.setenv("CONVTUNE_EFFORT", "quick")
-        monkeypatch.setenv("ONEDNN_PRIMITIVE_CACHE_CAPACITY", str(1024 // shrink))
         command = [sys.executable, "-m", "tests.stress.soak", work, str(count), str(shrink)]
         done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=1800)
         assert done.returncode == 0, done.stderr
