@@ -1,7 +1,6 @@
 """The tuner's parts on the CPU: its reference, its timing, and its limits."""
 
 import functools
-import gc
 import itertools
 import operator
 import random as randomness
@@ -19,6 +18,7 @@ from convtune.backends.base import Candidate
 from convtune.backends.cpu.numpy.runner import Runner
 from convtune.cache import store, tiers
 from convtune.core.problem import PASSES, parse_problem
+from convtune.core.tables import WeakValues
 from convtune.tuning.search.shortlist import shortlist
 from convtune.tuning.steps import drained
 from convtune.tuning.timing import BUDGETS, measure
@@ -200,9 +200,9 @@ def test_a_limit_below_the_table_searches_again_and_an_impossible_one_is_an_erro
 
 
 @pytest.fixture
-def no_choices():
-    """Free the choices that earlier tests left in reference cycles."""
-    gc.collect()
+def no_choices(monkeypatch):
+    """Leave out the choices of any plans that earlier tests have kept alive."""
+    monkeypatch.setattr(tuner, "choices", WeakValues())
 
 
 def test_shapes_that_keep_changing(monkeypatch, no_choices):
