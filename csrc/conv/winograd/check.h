@@ -192,12 +192,8 @@ class Check {
         for (Index chunk = 0; chunk < cut.chunks && first < end; chunk++) {
             plain.rank(chunk, chunks[chunk].part.sources);
             const Real* taps = taps_of(chunk);
-            with_constant<1, MOST_VECTORS>(vectors, [&](auto count) INLINED {
-                auto is_cleared = [&](Index at) {
-                    return plain.probe<count.value>(at, taps, chunk);
-                };
-                end = std::remove_if(first, end, is_cleared);
-            });
+            auto is_cleared = [&](Index at) { return plain.probe(at, vectors, taps, chunk); };
+            end = std::remove_if(first, end, is_cleared);
         }
         return end;
     }

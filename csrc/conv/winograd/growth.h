@@ -52,10 +52,9 @@ class Growth {
         // but unless many weights are weak too, it takes very faint ones to lose a term.
         const Real channels = cut.plan.source_channels();
         const Lanes are_weak = filters.weights.tap_shortfall > 3 + Real(0.06) * channels;
-        const Lanes are_alike = filters.alike > 4 + Real(0.2) * channels;
         const Vector at_worst = greater(least, splat(2 * ALIGNED * slope * most));
         if (source.faint) least = source.very_faint ? at_worst : are_weak ? at_worst : least;
-        least = are_alike ? at_worst : least;
+        least = lesser(least + 2 * ALIGNED * most * filters.alike, at_worst);
         // Equal terms all round the same way.
         const Vector equal = at_most(3 * filters.repeats, 1);
         bias = equal * (1 + 2 * ALIGNED * equal * equal) * length;

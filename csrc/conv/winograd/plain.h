@@ -33,30 +33,19 @@ class Plain : Direct<false> {
     }
 
     // Subtracts a few large terms' magnitudes from a position's sums. Tells if none stays above 0.
-    template <int Vectors>
-    INLINE bool probe(Index position, const Real* taps, Index chunk) const {
+    INLINE bool probe(Index position, Index vectors, const Real* taps, Index chunk) const {
         const Place place = places[position];
         const Real* first = patch.data + place.start + probes_at(chunk);
-        Real* kept = sums() + position * cut.width;
-        Vector left[Vectors];
-        Lanes is_hopeless{};
-        UNROLL for (int v = 0; v < Vectors; v++)
-            left[v] = load(kept + v * LANES), is_hopeless |= left[v] != left[v];
-        if (any(is_hopeless)) return false;
-        for (Index i = 0; i < place.phase->tap_count; i++) {
-            const Segment tap = place.phase->taps[i];
-            const Probes& probes = *(const Probes*)(first + tap.a);
-            Lanes lacking{};
-            UNROLL for (int v = 0; v < Vectors; v++) {
-                const Real* weights = taps + tap.b + v * LANES;
-                UNROLL for (int p = 0; p < PROBES; p++)
-                    left[v] -= probes.size[p] * magnitude(load(weights + probes.row[p]));
-                lacking |= ~(left[v] <= 0);
-            }
-            if (!any(lacking)) return true;
+        bool is_cleared = true;
+        for (Index at = 0; at < vectors * LANES; at += LANES) {
+            Real* kept = sums() + position * cut.width + at;
+            const Vector lack = load(kept);
+            if (any(lack != lack)) return false;
+            if (!any(lack > 0)) continue;
+            const Vector left = probe_vector(lack, *place.phase, first, taps + at);
+            store(kept, left), is_cleared &= !any(~(left <= 0));
         }
-        UNROLL for (int v = 0; v < Vectors; v++) store(kept + v * LANES, left[v]);
-        return false;
+        return is_cleared;
     }
 
     // Finds each cell's large channels in a chunk, which must be the first or follow the last.
@@ -68,16 +57,20 @@ class Plain : Direct<false> {
         for (Index cell = 0; cell < source.positions(); cell++) {
             // A channel's number takes the place of its value's last bits.
             Lanes number = numbers;
-            Vector best{};
+            Vector best[ROUNDS] = {};
             channels_of(cell, {chunk * cut.chunk, count}).each([&](Vector x) INLINED {
-                best = greater(best, (Vector)((Lanes)magnitude(x) & ~NUMBER | number));
+                Vector key = (Vector)((Lanes)magnitude(x) & ~NUMBER | number);
+                UNROLL for (Vector& held : best)
+                    key = lesser(key, std::exchange(held, greater(held, key)));
                 number += LANES;
             });
-            const Lanes keys = (Lanes)largest_of<PROBES>(best), sizes = keys & ~NUMBER;
-            const Lanes rows = (keys & NUMBER & (sizes != 0)) * Lane(cut.width);
-            Probes& probes = *(Probes*)(patch.data + cell * patch.pitch + probes_at(chunk));
-            std::memcpy(probes.size, &sizes, sizeof probes.size);
-            std::memcpy(probes.row, &rows, sizeof probes.row);
+            Probes* probes = (Probes*)(patch.data + cell * patch.pitch + probes_at(chunk));
+            UNROLL for (int round = 0; round < ROUNDS; round++) {
+                const Lanes keys = (Lanes)largest_of<PROBES>(best[round]), sizes = keys & ~NUMBER;
+                const Lanes rows = (keys & NUMBER & (sizes != 0)) * Lane(cut.width);
+                std::memcpy(probes[round].size, &sizes, sizeof probes->size);
+                std::memcpy(probes[round].row, &rows, sizeof probes->row);
+            }
         }
     }
 
@@ -120,15 +113,16 @@ class Plain : Direct<false> {
 
   private:
     using Lane = std::conditional_t<SINGLE, std::int32_t, std::int64_t>;
-    static constexpr int PROBES = min<Index>(8, LANES), UNKNOWN = -1;
+    static constexpr int PROBES = min<Index>(8, LANES), ROUNDS = 2, UNKNOWN = -1;
     static constexpr Lane NUMBER = 1023;  // no chunk has more channels
 
-    // A cell's large channels in one chunk: the largest in each lane. They follow its channels.
+    // A cell's large channels in one chunk: the largest in each lane, and in a second round the
+    // next largest. They follow its channels.
     struct __attribute__((may_alias)) Probes {
         Real size[PROBES];
         Lane row[PROBES];  // in a plane of taps
     };
-    static constexpr Index PROBE_ELEMENTS = sizeof(Probes) / sizeof(Real);
+    static constexpr Index PROBE_ELEMENTS = ROUNDS * sizeof(Probes) / sizeof(Real);
 
     // Where a position's window starts in the patch, and which taps reach it.
     struct Place {
@@ -148,6 +142,22 @@ class Plain : Direct<false> {
 
     Index probes_at(Index chunk) const {
         return round_up(sources.count, LANES) + chunk * PROBE_ELEMENTS;
+    }
+
+    INLINE Vector probe_vector(Vector lack, const Phase& phase, const Real* cells,
+                               const Real* taps) const {
+        // One tap's probes cost as much as 32 terms, so this many cost half a plain sum.
+        Index budget = ceil_div(phase.tap_count * plan.source_channels(), 64);
+        for (int round = 0; round < ROUNDS; round++)
+            for (const Segment* tap = phase.taps; tap < phase.taps + phase.tap_count; tap++) {
+                const Probes& probes = ((const Probes*)(cells + tap->a))[round];
+                Vector found{};
+                UNROLL for (int p = 0; p < PROBES; p++)
+                    found += probes.size[p] * magnitude(load(taps + tap->b + probes.row[p]));
+                lack -= found;
+                if (!any(lack > 0) || --budget == 0) return lack;
+            }
+        return lack;
     }
 
     Line<Real> channels_of(Index cell, Range channels) const {

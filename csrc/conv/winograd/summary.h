@@ -13,7 +13,7 @@ constexpr Real DENSE = 4;  // a higher floor bounds S better, unless the source 
 struct Summary {
     Weights weights;      // its squares are those of the largest tap
     Vector repeats{};     // the share of the weights that are about as large as another channel's
-    Vector alike{};       // a tap's most weights that are within an eighth of the one before
+    Vector alike{};       // weights within an eighth of the one before, beyond what chance gives
     Vector heaviest{};    // the most squares that a tap has in one run of channels
     Vector drift{};       // the most that a tap's running sum over the channels has reached
     Vector recoil{};      // and the most by which it has then come back
@@ -77,12 +77,15 @@ class Summariser {
                 tap.drift = greater(tap.drift, magnitude(tap.total += total));
                 summary.weights.largest = greater(summary.weights.largest, sums.largest);
             }
-            if (is_last) gather(taps, summary);
+            if (is_last) gather(taps, first + part.sources, summary);
         }
     }
 
   private:
     static constexpr Real FLOOR = 0.14;  // of the mean weight
+    // What each weight of a random filter adds to the shortfall. No filter counts as better, so
+    // the bound of S stays too low even for a window that reads only weights near the floor.
+    static constexpr Real USUAL_SHORTFALL = 0.03;
 
     struct Tap {
         Vector squares{}, of_run{}, shortfall{}, dense_shortfall{}, total{}, drift{}, alike{};
@@ -113,16 +116,17 @@ class Summariser {
         summary.weights.set_floor(sum, sampled, FLOOR);
     }
 
-    INLINE void gather(const Tap* taps, Summary& summary) const {
+    INLINE void gather(const Tap* taps, Index channels, Summary& summary) const {
         Weights& all = summary.weights;
         for (const Tap* tap = taps; tap < taps + count; tap++) {
             const Lanes keeps_nan = all.squares != all.squares;
             all.squares = keeps_nan ? all.squares : greater(all.squares, tap->squares);
-            all.shortfall += tap->shortfall, summary.dense_shortfall += tap->dense_shortfall;
-            all.tap_shortfall = greater(all.tap_shortfall, tap->shortfall);
+            const Vector shortfall = at_least(tap->shortfall, USUAL_SHORTFALL * channels);
+            all.shortfall += shortfall, summary.dense_shortfall += tap->dense_shortfall;
+            all.tap_shortfall = greater(all.tap_shortfall, shortfall);
             summary.dense_tap_shortfall =
                 greater(summary.dense_tap_shortfall, tap->dense_shortfall);
-            summary.alike = greater(summary.alike, tap->alike);
+            summary.alike += at_least(tap->alike - (4 + Real(0.2) * channels), 0);
             summary.drift = greater(summary.drift, tap->drift);
             summary.recoil = greater(summary.recoil, tap->drift - magnitude(tap->total));
         }

@@ -139,6 +139,23 @@ def test_ordinary_data_is_left_to_winograd(monkeypatch, pass_, stride):
     assert np.mean(results[0] == results[1]) > 0.9  # one doubtful channel is 3% of a gradient
 
 
+@pytest.mark.parametrize("held", ["whole", "panel"])
+@pytest.mark.parametrize(("channels", "taps", "stride"), [(64, 7, 1), (64, 5, 2), (32, 3, 1)])
+def test_uniform_weights_are_ordinary_data(monkeypatch, channels, taps, stride, held):
+    """PyTorch's layers start with such weights, and a search times them."""
+    layer = Layer(
+        problem(FORWARD, (1, channels, 23, 23), (96, channels, taps, taps), stride=stride)
+    )
+    rng, results = np.random.default_rng(0), []
+    x, w = (rng.uniform(-1, 1, shape).astype("f") for shape in layer.problem.shapes[:2])
+    for checked in (True, False):
+        monkeypatch.setattr(library, "CHECKED", checked)
+        name = f"native:winograd4,tile=512,threads=1x1,filter={held}"
+        candidate = devices.Cpu().backend.build(layer.problem, name)
+        results.append(promise.run(devices.Cpu(), layer, candidate, x, w))
+    assert np.mean(results[0] == results[1]) > 0.98
+
+
 def large_around_small(large, small_x, small_w, last_sign, weak):
     """Return x and w whose first and last few channels are large, and swallow those between.
 
@@ -228,6 +245,31 @@ def test_a_sum_that_the_sources_signs_make_rise_and_fall(large, small_x, small_w
         x = np.where(window, levels, waves * rng.uniform(1, 2)).reshape(layer.problem.x)
         w = w_of[:, None, None] * np.ones((3, 3)) * rng.uniform(0.5, 1, (8, 1, 1, 1))
         tally.check(devices.Cpu(), layer, built, "rise and fall", x.astype("f"), w.astype("f"))
+    assert tally.counts and not tally.violations
+
+
+def test_a_window_that_reads_only_weights_at_the_floor():
+    """No weight is under the floor, and alternating taps line up with the transform."""
+    layer, tally = Layer(problem(FORWARD, (192, 64, 8, 8), (8, 64, 3, 3))), Tally()
+    rng, (rows, columns) = np.random.default_rng(287123996), np.ogrid[:8, :8]
+    x_of = 0.000159233763718292 * abs(rng.normal(1, 0.3, 64))
+    w_of = 0.12707537877260283 * abs(rng.normal(1, 0.18498944222501815, 64))
+    w_of[:8] *= rng.uniform(0.5, 1.5, 8)
+    x_of[:4], x_of[-4:] = 1, -1
+    w_of[:4] = w_of[-4:] = rng.uniform(0.6, 1.4, 4)
+    is_weak = np.arange(64) // 4 == 7
+    w_of[is_weak] = 0.14 * w_of[:8].mean()
+    rng.choice(3)
+    turns = rng.uniform(0, np.pi, (2, 16, 1, 1, 1, 1))
+    waves = np.cos(turns[0] * rows + turns[1] * columns) * x_of[:, None, None] * rng.uniform(1, 2)
+    levels = np.geomspace(0.002, 0.5, 12).reshape(12, 1, 1, 1) * is_weak[:, None, None]
+    x = np.where((abs(rows - 4) <= 1) & (abs(columns - 4) <= 1), levels, waves)
+    signs, taps = rng.choice([1, -1], (64, 1, 1)), (-1.0) ** (rows + columns)[:3, :3]
+    w = w_of[:, None, None] * taps * signs * rng.uniform(0.5, 1, (8, 1, 1, 1))
+    names = (f"native:winograd{side},tile=1024,threads=1x1,filter=whole" for side in (4, 6))
+    built = [devices.Cpu().backend.build(layer.problem, name) for name in names]
+    x = (x.reshape(layer.problem.x) * signs).astype("f")
+    tally.check(devices.Cpu(), layer, built, "at the floor", x, w.astype("f"))
     assert tally.counts and not tally.violations
 
 
