@@ -24,9 +24,9 @@ def host(threads: int | None = None) -> "CpuBackend":
     Only the environment and the candidates depend on the number of threads. Code that needs just
     arrays can use ``host(1)``.
     """
-    threads = _cpu().thread_count() if threads is None else threads
+    threads = cpu_package().thread_count() if threads is None else threads
     # If two threads race, keep the first back end, because plans know a back end by its identity.
-    return _hosts.get(threads) or _hosts.setdefault(threads, _cpu().CpuBackend(threads))
+    return _hosts.get(threads) or _hosts.setdefault(threads, cpu_package().CpuBackend(threads))
 
 
 def for_call(backend: Backend, threads: int | None = None) -> Backend:
@@ -35,7 +35,7 @@ def for_call(backend: Backend, threads: int | None = None) -> Backend:
 
 
 @functools.cache
-def _cpu() -> ModuleType:
+def cpu_package() -> ModuleType:
     return importlib.import_module("convtune.backends.cpu")
 
 

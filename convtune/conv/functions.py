@@ -27,7 +27,7 @@ from convtune.conv.arguments import (
 from convtune.conv.calls import NAMES
 from convtune.conv.complex import complex_sum, conjugate
 from convtune.conv.plan import ArrayPlan, array_plan
-from convtune.conv.usual import usual_plan
+from convtune.conv.usual import usual_forward
 from convtune.core.dtypes import dtype_name
 from convtune.core.geometry import check_ranks, transposed_shapes
 from convtune.core.problem import (
@@ -140,8 +140,11 @@ def conv_forward(
         numbers = quantization(dtype, x_zero_point, y_zero_point, alpha, beta)
     elif type(x) is type(w) is ndarray and conv is z is beta is out is None and alpha is _UNSCALED:
         options = (padding, stride, dilation, groups, mode, layout, activation)
-        if negative_slope is DEFAULT_SLOPE and (plan := usual_plan(x, w, bias, options)):
-            return plan.run((x, w, bias, None, None, 1.0, 0.0))
+        if (
+            negative_slope is DEFAULT_SLOPE
+            and (y := usual_forward(x, w, bias, options)) is not None
+        ):
+            return y
     conv = convolution(conv, padding, stride, dilation, groups, mode)
     given = (x, w, bias, z, out, scalar_or_scales(alpha), residual_scale(beta, z))
     function = checked_activation(activation, negative_slope)

@@ -14,9 +14,13 @@ from convtune.config import Settings
 from convtune.conv.arguments import Descriptions, Given
 from convtune.conv.calls import Binding, Call, Request, resolve
 from convtune.conv.execution import execute
+from convtune.core.problem import Shape
 from convtune.errors import UnsupportedError
 from convtune.tuning.select.selection import Selection
 from convtune.tuning.tuner import tuner
+
+# A choice, its launcher, which takes NumPy's arrays too, and the result's shape and dtype.
+BareLaunch = tuple[Selection, Any, Shape, Any]
 
 
 class Memory(Protocol):
@@ -132,6 +136,15 @@ class ArrayPlan(CallPlan):
                 return result if axes is None or result is out else result.transpose(axes)
         with self.call.backend.active():
             return execute(self._binding, self.select(), given)
+
+    def bare_launch(self) -> BareLaunch | None:
+        """Return the present choice, if a call is no more than a new result and one launch."""
+        if self._chosen is None or not self._direct or self._binding.result_axes is not None:
+            return None
+        selection, launcher, workspace, _ = self._chosen
+        if launcher is None or workspace or not selection.candidate.binder:
+            return None
+        return selection, launcher, self._binding.result_shape, self.call.dtype_at(2)
 
     def _writes_apart(self, given: Given) -> bool:
         """Tell whether ``out`` shares no memory with the other arrays, which are all dense."""

@@ -1,4 +1,4 @@
-"""A short way to the plan of the usual forward call: NumPy arrays, and perhaps a bias.
+"""A short way through the usual forward call: NumPy arrays, and perhaps a bias.
 
 A small convolution takes less time than checking its arguments. So the look-up here takes them as
 the caller gave them, and they are checked only when their plan is made.
@@ -6,41 +6,64 @@ the caller gave them, and they are checked only when their plan is made.
 
 from typing import Any
 
-from numpy import ndarray
+from numpy import empty, ndarray
 
 from convtune import backends, config
-from convtune.backends.base import Backend
 from convtune.backends.device import Array
 from convtune.config import Settings
 from convtune.conv.arguments import checked_activation, convolution, is_plain
 from convtune.conv.calls import NAMES
-from convtune.conv.plan import ArrayPlan, array_plan
+from convtune.conv.plan import BareLaunch, array_plan
 from convtune.core.problem import DEFAULT_SLOPE, FORWARD
 from convtune.core.strides import check_layout
 from convtune.tuning.tuner import tuner
 
+_SMALL = 2**14  # elements of a result. Beside a larger one's work, the general launch costs nothing
 
-def usual_plan(x: Array, w: Array, bias: Array, options: tuple[Any, ...]) -> ArrayPlan | None:
-    """``options`` are padding, stride, dilation, groups, mode, layout and activation."""
+
+def usual_forward(x: Array, w: Array, bias: Array, options: tuple[Any, ...]) -> Array | None:
+    """``options`` are padding, stride, dilation, groups, mode, layout and activation.
+
+    Return None if the call is not a usual one after all.
+    """
     if not is_plain(options) or not (bias is None or type(bias) is ndarray):
         return None
-    layouts: tuple[Any, ...] = x.shape, x.strides, x.dtype, w.shape, w.strides, w.dtype
-    if bias is not None:
-        layouts += bias.shape, bias.strides, bias.dtype
-    settings = config.current()
-    plan: ArrayPlan = tuner.plans(
-        _make, options, layouts, backends.host(settings.threads), settings
+    of_bias = None if bias is None else (bias.shape, bias.strides, bias.dtype)
+    plan: _Plan = tuner.plans(
+        _Plan,
+        options,
+        config.current(),
+        backends.cpu_package().thread_count(),
+        x.shape,
+        x.strides,
+        x.dtype,
+        w.shape,
+        w.strides,
+        w.dtype,
+        of_bias,
     )
-    return plan
+    return plan.forward(x, w, bias)
 
 
-def _make(
-    options: tuple[Any, ...], layouts: tuple[Any, ...], backend: Backend, settings: Settings
-) -> ArrayPlan:
-    *geometry, layout, activation = options
-    conv, epilogue = convolution(None, *geometry), checked_activation(activation, DEFAULT_SLOPE)
-    request = (FORWARD, conv, check_layout(layout), None, False, False, *epilogue, NAMES[FORWARD])
-    arrays: Any = [None] * 5  # x, w, bias, z and out
-    for at in range(len(layouts) // 3):
-        arrays[at] = (*layouts[3 * at : 3 * at + 3], backends.host(1), True)
-    return array_plan(request, tuple(arrays), backend, settings)
+class _Plan:
+    def __init__(self, options: Any, settings: Settings, threads: int, *arrays: Any) -> None:
+        *geometry, layout, activation = options
+        conv, epilogue = convolution(None, *geometry), checked_activation(activation, DEFAULT_SLOPE)
+        request = FORWARD, conv, check_layout(layout), None, False, False, *epilogue, NAMES[FORWARD]
+        described: Any = [None] * 5  # x, w, bias, z and out
+        for at, own in enumerate(filter(None, (arrays[:3], arrays[3:6], arrays[6]))):
+            described[at] = (*own, backends.host(1), True)
+        self._general = array_plan(request, tuple(described), backends.host(threads), settings)
+        self._bare: BareLaunch | None = None
+
+    def forward(self, x: Array, w: Array, bias: Array) -> Array:
+        if self._bare:
+            selection, launcher, shape, dtype = self._bare
+            if selection.ready:
+                y = empty(shape, dtype)
+                launcher(x, w, y, bias, 0, 1.0, 0.0, 0, 0)
+                selection.count_call()
+                return y
+        y = self._general.run((x, w, bias, None, None, 1.0, 0.0))
+        self._bare = self._general.bare_launch() if y.size < _SMALL else None
+        return y

@@ -95,13 +95,15 @@ inline PyObject* bind_call(PyObject* self, PyObject* const* given, Py_ssize_t co
 
 // Given no workspace, it allocates one.
 inline PyObject* launch(PyObject* self, PyObject* const* given, Py_ssize_t count) {
+    constexpr double BRIEF = 1e-5;  // seconds, which no other thread could use to any gain
     const Plan& plan = inside<Plan>(self);
     Arguments call{};
     if (!read_call(plan, given, count, call)) return nullptr;
     void* own = call.workspace ? nullptr : PyMem_Malloc(plan.workspace);
     if (own) call.workspace = static_cast<char*>(own);
     if (!call.workspace) return PyErr_NoMemory();
-    without_gil([&] { plan.method->run(plan, call); });
+    if (plan.seconds < BRIEF) plan.method->run(plan, call);
+    else without_gil([&] { plan.method->run(plan, call); });
     PyMem_Free(own);
     Py_RETURN_NONE;
 }

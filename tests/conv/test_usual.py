@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import convtune as ct
-from tests.support import random
+from tests.support import counting, random
 
 X, W, BIAS = random((2, 4, 8, 8)), random((4, 4, 3, 3)), random((4,))
 
@@ -51,3 +51,27 @@ def test_a_wrong_option_is_refused_also_after_an_equal_one_that_is_right(wrong):
     with pytest.raises(expected.type) as found:
         ct.conv_forward(X, W, **wrong)
     assert str(found.value) == str(expected.value)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "complex64", "int8"])
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+def test_repeated_calls_give_new_results_for_new_values(dtype, layout):
+    ct.configure(on_miss="heuristic")
+    w = (9 * random((4, 4, 4, 4))).astype(dtype)
+    xs = [(9 * random((2, 4, 4, 4), seed=seed)).astype(dtype) for seed in range(4)]
+    found = [ct.conv_forward(x, w, padding=1, layout=layout) for x in xs]
+    for x, y in zip(xs, found, strict=True):
+        np.testing.assert_array_equal(y, long_way(x, w, padding=1, layout=layout), strict=True)
+
+
+def test_repeated_calls_are_counted_and_follow_a_new_entry():
+    ct.configure(on_miss="heuristic", effort="quick")
+    with counting() as before:
+        for _ in range(3):
+            ct.conv_forward(X, W)
+    with ct.settings(on_miss="tune"):
+        ct.conv_forward(X, W)
+    with counting() as after:
+        for _ in range(3):
+            ct.conv_forward(X, W)
+    assert (before.hits, before.misses, after.hits, after.misses) == (0, 3, 3, 0)

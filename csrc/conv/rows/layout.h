@@ -56,10 +56,10 @@ class RowLayout {
             Index key = phase * step + (chained ? offset % step : 0);
             *tap++ = {key, offset, (plan.flip ? plan.taps() - 1 - number : number) * tap_step()};
         });
-        std::qsort(taps, plan.taps(), sizeof(Tap), [](const void* first, const void* second) {
-            const Tap &a = *static_cast<const Tap*>(first), &b = *static_cast<const Tap*>(second);
-            return (a.key != b.key ? a.key > b.key : a.offset > b.offset) ? 1 : -1;
-        });
+        auto precedes = [](const Tap& a, const Tap& b) {
+            return a.key != b.key ? a.key < b.key : a.offset < b.offset;
+        };
+        if (!std::is_sorted(taps, tap, precedes)) std::sort(taps, tap, precedes);
         list_chains();
     }
 

@@ -30,20 +30,25 @@ def thread_count() -> int:
 
 def automatic_count() -> int:
     """Return the least of the cores, the container's quota, and OpenMP's and BLAS's limits."""
-    count, readers = _limits()
-    for read in readers:  # every convolution comes here, and this loop is quicker than min
-        if count > 1 and (limit := read()) < count:
-            count = limit
+    count, of_openmp, cores = _limits()
+    # Every convolution comes here, and these comparisons are quicker than min.
+    if (limit := of_openmp()) < count:
+        count = limit
+    if count > 1 and (limit := cores()) < count:
+        count = limit
+    for library in BLAS.libraries():
+        if library.get() < count:
+            return min(count, BLAS.program_limit())
     return count
 
 
 @functools.cache
-def _limits() -> tuple[int, list[Callable[[], int]]]:
-    """Return the limit that is fixed for the process, and readers of those that can change."""
+def _limits() -> tuple[int, Callable[[], int], Callable[[], int]]:
+    """Return the limit that is fixed for the process, and readers of OpenMP's and of the cores."""
+    fixed = _fixed_limit()
     # Where OMP_PROC_BIND has pinned this thread, only OpenMP still knows the process's cores.
     cores = openmp.query("omp_get_num_procs") or _cores
-    readers = (openmp.query("omp_get_max_threads"), BLAS.program_limit, cores)
-    return _fixed_limit(), [read for read in readers if read is not None]
+    return fixed, openmp.query("omp_get_max_threads") or (lambda: fixed), cores
 
 
 def _cores() -> int:

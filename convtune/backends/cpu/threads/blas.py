@@ -90,7 +90,7 @@ class Blas:
         self.found: dict[str, _Library] = {}  # by path
         self.holds: dict[object, int] = {}  # each call in progress, with the threads that it allows
         self._lock = threading.RLock()
-        self._libraries = functools.cache(self._find)
+        self.libraries = functools.cache(self._find)
         after_fork(self._forget_calls)
 
     def _find(self) -> list[_Library]:
@@ -102,7 +102,7 @@ class Blas:
 
     def look_again(self) -> None:
         """Take in the libraries that have been loaded since the last look."""
-        self._libraries.cache_clear()
+        self.libraries.cache_clear()
 
     def program_limit(self) -> int:
         """Return the count to which the program has lowered BLAS's threads, with threadpoolctl.
@@ -110,7 +110,7 @@ class Blas:
         BLAS's initial count is not a limit: it only reflects BLAS's own variables and maximum.
         """
         limit = sys.maxsize
-        for library in self._libraries():
+        for library in self.libraries():
             if library.get() < library.unlimited:
                 with self._lock:
                     count = library.saved or library.get()
@@ -121,11 +121,11 @@ class Blas:
     def exceeds(self, threads: int) -> bool:
         """Tell whether BLAS, at the program's own count, would use more than ``threads``."""
         with self._lock:
-            return any((library.saved or library.get()) > threads for library in self._libraries())
+            return any((library.saved or library.get()) > threads for library in self.libraries())
 
     def counts_per_thread(self) -> bool:
         """Tell whether some library's limit holds only for the thread that sets it."""
-        return any(library.per_thread for library in self._libraries())
+        return any(library.per_thread for library in self.libraries())
 
     def limited(self, threads: int, work: Callable[[], _R]) -> _R:
         """Do work with at most ``threads`` BLAS threads. Most libraries apply that process-wide.
@@ -134,7 +134,7 @@ class Blas:
         halfway and leave the limit in place.
         """
         call = object()
-        own = {library: library.get() for library in self._libraries() if library.per_thread}
+        own = {library: library.get() for library in self.libraries() if library.per_thread}
         try:
             self.holds[call] = threads
             self._apply_holds({library: min(count, threads) for library, count in own.items()})
@@ -153,7 +153,7 @@ class Blas:
             library.set(count)
         with self._lock:
             holds = self.holds.copy().values()
-            for library in self._libraries():
+            for library in self.libraries():
                 if library.per_thread:
                     continue
                 own = library.saved or library.get()
