@@ -3,6 +3,7 @@
 #pragma once
 
 #include "conv/padding.h"
+#include "conv/sparse_gradient.h"
 #include "conv/tiled/loops.h"
 #include "conv/window.h"
 
@@ -32,7 +33,8 @@ class Direct {
                           (!NARROW || cut.chunks == 1) && !spare),
           joined(joins_taps() && !spare ? plan.kernel[3] : 1),
           skipping(Lanewise || spare ? Skipping()
-                                     : Skipping(plan, cut.width / LANES, joined == 1)) {
+                                     : Skipping(plan, cut.width / LANES, joined == 1)),
+          sparse(cut, arena, !Lanewise && !Paired) {
         Box largest = plan.tile_at(0);
         Index positions = largest.positions();
         Index numbers = ceil_div(cut.most_sources(), cut.sharing);
@@ -87,8 +89,7 @@ class Direct {
         if (!NARROW && lies_ready()) use_in_place(data, channels);
         else if (keeps_planes()) read_planes(data, channels);
         else cut.source.read(data, source, channels, patch = copy);
-        if (plan.pass != BACKWARD_FILTER) list_phases();
-        else list_output_rows({{}, {box.size[0], box.size[1], box.size[2], 1}});
+        list_tile();
     }
 
     void set_target(const Output& result, Range channels) { output = result, targets = channels; }
@@ -122,22 +123,13 @@ class Direct {
     }
 
     void read_gradient(const Element* dy, Range channels) {
-        if (!gradient_lies_ready()) return cut.target.read(dy, box, channels, values);
-        values.data = as_real(dy + cut.target.offset(box.start) + channels.first);
+        if (!gradient_lies_ready()) cut.target.read(dy, box, channels, values);
+        else values.data = as_real(dy + cut.target.offset(box.start) + channels.first);
+        sparse.read_gradient(values, gradient_layout(), channels.count);
     }
 
     void correlate(Real* panel, FilterPart part, Index chunk, bool adds) {
-        Product product{patch.data + chunk * cut.chunk, values.data, Output::buffer(panel, adds),
-                        rows, 0, segments, box.positions() / box.size[3], box.size[3],
-                        plan.stride[3] * patch.pitch, values.pitch, round_up(part.targets, LANES)};
-        const Index next = keeps_planes() ? source.positions() : 1;
-        each_tap([&](Index plane, const Index(&reach)[AXES]) {
-            Index start = source.position(0, reach[1], reach[2], reach[3]) * patch.pitch;
-            for (Index channel = 0; channel < part.sources; channel++)
-                rows[product.row_count++] = {start + channel * next, plane + channel * cut.width};
-            if (skipping.any()) correlate_tap(product, reach), product.row_count = 0;
-        });
-        if (!skipping.any()) multiply<Lanewise>(product, ahead);
+        correlate_some(panel, part, chunk, adds, [](Index) { return true; });
     }
 
   protected:
@@ -156,6 +148,7 @@ class Direct {
     const bool writes_in_place;
     const Index joined;   // taps in a segment
     const Skipping skipping;
+    SparseGradient sparse;
     Patch copy, patch;    // the buffer for the source, and where the tile's source really is
     Patch values;         // the sums, or in place only their pitch
     Box box, source;      // in place, the source has the size of the whole array
@@ -178,6 +171,37 @@ class Direct {
     }
 
     void set_box(const Box& tile) { box = tile, source = plan.source_of(tile); }
+
+    // Prepares a tile whose source is in `patch`.
+    void list_tile() {
+        if (plan.pass != BACKWARD_FILTER) return list_phases();
+        list_output_rows({{}, {box.size[0], box.size[1], box.size[2], 1}});
+        sparse.list(patch, box);
+    }
+
+    // Sums the gradient of those channels of a chunk for which is_wanted(channel) holds.
+    template <class Wanted>
+    INLINE void correlate_some(Real* panel, FilterPart part, Index chunk, bool adds,
+                               Wanted is_wanted) {
+        const Index first = chunk * cut.chunk;
+        const Index next = patch.pitch == 1 ? source.positions() : 1;  // from channel to channel
+        for (Index lane = 0; lane < part.targets; lane += LANES)
+            for (Index at = 0; at < part.sources; at++)
+                if (is_wanted(first + at) && sparse.takes(first + at))
+                    sparse.correlate(first + at, lane, panel + at * cut.width, adds);
+        Product product{patch.data + first, values.data, Output::buffer(panel, adds),
+                        rows, 0, segments, box.positions() / box.size[3], box.size[3],
+                        plan.stride[3] * patch.pitch, values.pitch, round_up(part.targets, LANES)};
+        each_tap([&](Index plane, const Index(&reach)[AXES]) {
+            Index start = source.position(0, reach[1], reach[2], reach[3]) * patch.pitch;
+            for (Index at = 0; at < part.sources; at++)
+                if (is_wanted(first + at) && !sparse.takes(first + at))
+                    rows[product.row_count++] = {start + at * next, plane + at * cut.width};
+            if (skipping.any() && product.row_count)
+                correlate_tap(product, reach), product.row_count = 0;
+        });
+        if (product.row_count) multiply<Lanewise>(product, ahead);
+    }
 
     void use_in_place(const Element* data, Range channels) {
         Real* first = as_real(data + cut.source.offset(source.start) + channels.first);
@@ -217,6 +241,8 @@ class Direct {
         return cut.target.adjacent && plan.filters % LANES == 0 && close;
     }
 
+    Box gradient_layout() const { return gradient_lies_ready() ? cut.target.whole() : box; }
+
     bool slides() const {
         bool neighbours = plan.stride[3] == 1 && plan.dilation[3] == 1;
         return Lanewise && neighbours && plan.kernel[3] > 1 && box.size[3] >= WINDOW;
@@ -246,8 +272,7 @@ class Direct {
 
     // Lists the rows of a part of the tile.
     APART void list_output_rows(const Box& part) {
-        Box layout = box;
-        if (gradient_lies_ready()) std::copy_n(cut.target.shape, AXES, layout.size);
+        const Box layout = gradient_layout();
         const Index w = part.start[3];
         Segment* segment = segments;
         each_row(part.size, [&](Index n, Index d, Index h) {

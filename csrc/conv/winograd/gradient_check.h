@@ -6,7 +6,6 @@
 #pragma once
 
 #include "conv/winograd/plain.h"
-#include "conv/winograd/sparse_gradient.h"
 #include "conv/winograd/spectra.h"
 
 namespace winograd {
@@ -18,10 +17,8 @@ class GradientCheck {
 
     APART GradientCheck(const Blocking& cut, const Decomposition& parts, Arena& arena, Ahead& ahead)
         : cut(cut), plan(cut.plan), spectra(parts.planes() * cut.plane), plain(cut, arena, ahead),
-          sparse(cut, arena),
           sizes(arena.take<Sizes>(ceil_div(plan.channels, LANES))),
-          ways(arena.take<Way>(plan.channels)), dense(arena.take<Index>(cut.chunk)),
-          additions(plan.tiles()) {
+          is_doubted(arena.take<bool>(plan.channels)), additions(plan.tiles()) {
         const Real allowed = max<Real>(PROMISED, volume(plan.output));
         gain = parts.axes[2].transforms->gains.of_tap * parts.axes[3].transforms->gains.of_tap;
         gain = root(gain) / allowed;
@@ -38,8 +35,8 @@ class GradientCheck {
 
     void begin_tile(const Element* data, const Box& tile, Range channels, Index squares) {
         plain_tiles = std::exchange(lead, 0) < 0 ? 7 : max<Index>(0, plain_tiles - 1);
-        if (has_given_up()) std::fill_n(ways, plan.channels, Way::DENSE);
-        plain.begin(data, box = tile, channels), sparse.begin_tile(tile);
+        if (has_given_up()) std::fill_n(is_doubted, plan.channels, true);
+        plain.begin(data, box = tile, channels);
         share = share_for(squares);
     }
 
@@ -81,10 +78,10 @@ class GradientCheck {
             bound.include(weights, weights.norm(box.positions()));
         }
         if (!any(is_fractional) && plain.is_whole()) bound.floor *= 0;  // it must be exact
-        if (choose_ways(bound)) sparse.copy_gradient(cells, grid.steps, channels);
+        doubt(bound);
     }
 
-    bool vouches_for_any() const { return std::count(ways, ways + plan.channels, Way::FAST); }
+    bool vouches_for_any() const { return std::count(is_doubted, is_doubted + plan.channels, 0); }
 
     void use_gradient(const Element* data, Range channels) { dy = data, targets = channels; }
 
@@ -92,18 +89,18 @@ class GradientCheck {
     template <class Vouch>
     INLINE void correlate(Real* panel, FilterPart part, Index chunk, bool adds, Vouch vouch) {
         if (!adds) has_taps(panel) = false;
-        Index count = 0;
-        for (Index at = 0, channel = chunk * cut.chunk; at < part.sources; at++, channel++) {
-            if (ways[channel] == Way::FAST) {
+        bool doubts_any = false;
+        for (Index at = 0; at < part.sources; at++) {
+            if (!is_doubted[chunk * cut.chunk + at]) {
                 vouch(at);
                 continue;
             }
             if (!adds) zero_spectra(panel + at * cut.width);
-            if (ways[channel] == Way::DENSE) dense[count++] = at;
-            else sparse.correlate(channel, started_taps(panel) + at * cut.width, part.targets);
+            doubts_any = true;
         }
-        if (count && dy) plain.read_gradient(std::exchange(dy, nullptr), targets);
-        if (count) plain.correlate(dense, count, started_taps(panel), part, chunk);
+        if (!doubts_any) return;
+        if (dy) plain.read_gradient(std::exchange(dy, nullptr), targets);
+        plain.correlate(is_doubted, started_taps(panel), part, chunk);
     }
 
     // Returns the plain sums of a panel, if it has any.
@@ -117,8 +114,6 @@ class GradientCheck {
     }
 
   private:
-    enum class Way : char { FAST, SPARSE, DENSE };
-
     // For a vector of x's channels, over some windows: the least sum of magnitudes, and the
     // greatest norm.
     struct Extremes {
@@ -140,13 +135,11 @@ class GradientCheck {
     const Plan& plan;
     const Index spectra;  // elements of a panel
     Plain plain;
-    SparseGradient sparse;
     Sizes* const sizes;
-    Way* const ways;        // for each channel, with the present block
-    Index* const dense;     // the channels of a chunk that go that way
-    const Index additions;  // of tiles' sums
+    bool* const is_doubted;  // for each channel, with the present block
+    const Index additions;   // of tiles' sums
     Index plain_tiles;
-    Index lead;  // in this tile, twice the channels that were not dense, less those that were
+    Index lead;  // in this tile, twice the channels that passed, less those that did not
     Real gain, share;
     Box box;
     const Element* dy;  // null once it has been read for the plain sums
@@ -155,20 +148,13 @@ class GradientCheck {
     Real& has_taps(Real* panel) const { return panel[spectra]; }
     Real* taps_in(Real* panel) const { return panel + spectra + cut.plane; }
 
-    // Tells whether any channel is sparse.
-    APART bool choose_ways(const Bound& bound) {
-        const bool is_finite = bound.floor == bound.floor;
+    APART void doubt(const Bound& bound) {
         for (Index first = 0; first < plan.channels; first += LANES) {
             const Sizes& own = sizes[first / LANES];
             const Lanes doubts = bound.may_lack(share * own.norm, own.taps.sum, own.taps.norm);
-            for (Index at = first; at < min(first + LANES, plan.channels); at++) {
-                if (!doubts[at - first]) ways[at] = Way::FAST;
-                else if (is_finite && sparse.takes(plain.cells(), at)) ways[at] = Way::SPARSE;
-                else ways[at] = Way::DENSE;
-                lead += ways[at] == Way::DENSE ? -1 : 2;
-            }
+            for (Index at = first; at < min(first + LANES, plan.channels); at++)
+                is_doubted[at] = doubts[at - first], lead += is_doubted[at] ? -1 : 2;
         }
-        return std::count(ways, ways + plan.channels, Way::SPARSE);
     }
 
     void zero_spectra(Real* row) const {

@@ -91,24 +91,13 @@ class Plain : Direct<false> {
         }
     }
 
-    using Direct::read_gradient;
+    void read_gradient(const Element* dy, Range channels) {
+        read(), Direct::read_gradient(dy, channels);
+    }
 
-    Patch cells() { return read(), patch; }
-
-    // Adds the tile's share of the gradient to `taps`, for some of a chunk's channels.
-    APART void correlate(const Index* channels, Index count, Real* taps, FilterPart part,
-                         Index chunk) {
-        read();
-        Row* row = rows;
-        each_tap([&](Index plane, const Index(&reach)[AXES]) {
-            const Index start = source.position(0, reach[1], reach[2], reach[3]) * patch.pitch;
-            for (const Index* at = channels; at < channels + count; at++)
-                *row++ = {start + *at, plane + *at * cut.width};
-        });
-        multiply<false>({patch.data + chunk * cut.chunk, values.data, Output::buffer(taps, true),
-                         rows, row - rows, segments, box.positions() / box.size[3], box.size[3],
-                         plan.stride[3] * patch.pitch, values.pitch, round_up(part.targets, LANES)},
-                        ahead);
+    // Adds the tile's share of the gradient to `taps`, for the chunk's channels that are doubted.
+    APART void correlate(const bool* is_doubted, Real* taps, FilterPart part, Index chunk) {
+        correlate_some(taps, part, chunk, true, [&](Index channel) { return is_doubted[channel]; });
     }
 
   private:
@@ -171,9 +160,8 @@ class Plain : Direct<false> {
 
     APART void copy_and_list() {
         cut.source.read(array, source, sources, patch = copy);
-        if (plan.pass == BACKWARD_FILTER)
-            return list_output_rows({{}, {box.size[0], box.size[1], box.size[2], 1}});
-        list_phases();
+        list_tile();
+        if (plan.pass == BACKWARD_FILTER) return;
         for (const Phase* phase = phases; phase < phases + phase_count; phase++)
             for (const Row* row = phase->rows; row < phase->rows + phase->row_count; row++)
                 places[row->c / cut.width] = {row->a, phase};

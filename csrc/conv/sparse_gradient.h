@@ -1,0 +1,147 @@
+// A filter's gradient for those channels of x that have many zeros, as most have after a ReLU.
+//
+// Their other values are listed once for each tile. dy is laid out like the tile's source, with
+// zeros around it, so each tap pairs a listed value with the dy at a fixed distance before it.
+// The terms are added in the dense sum's order, so the result has the same bits.
+#pragma once
+
+#include "conv/tiled/blocking.h"
+
+class SparseGradient {
+  public:
+    APART SparseGradient(const Blocking& cut, Arena& arena, bool is_allowed)
+        : cut(cut), plan(cut.plan) {
+        const Box tile = plan.tile_at(0);
+        const Index cells = plan.source_of(tile).positions(), taps = plan.taps();
+        // With few filters, listing a value costs more than skipping a zero saves.
+        const bool serves = plan.pass == BACKWARD_FILTER && plan.phases() == 1 && taps >= 6 &&
+                            plan.channels >= max<Index>(LANES, 8) && plan.filters >= 4 * LANES &&
+                            cells < INT32_MAX / LANES;
+        most = serves && is_allowed ? worth_listing(tile) : 0;
+        if (!most) return;
+        counts = arena.take<Index>(round_up(plan.channels, LANES));
+        lists = arena.take<Cell>(plan.channels * (most + 1));
+        padded = arena.take(2 * cells * cut.width);
+        distances = arena.take<Index>(round_up(taps, TAPS));
+    }
+
+    // Takes in a tile's source.
+    APART void list(Patch patch, const Box& tile) {
+        box = tile, source = plan.source_of(tile), has_lists = false;
+        for (Index first = 0; most && first < plan.channels; first += LANES) {
+            count_values(patch, first);
+            list_values(patch, {first, min(LANES, plan.channels - first)});
+        }
+        if (has_lists) lay_out();
+    }
+
+    // Takes in a block of dy, whose positions are those of `layout`.
+    APART void read_gradient(Patch values, const Box& layout, Index targets) {
+        if (!has_lists) return;
+        Vector zeros{};  // a zero of x must not hide an infinity or a NaN
+        each_row(box.size, [&](Index n, Index d, Index h) {
+            for (Index lane = 0; lane < targets; lane += LANES) {
+                const Real* from = values.data + layout.position(n, d, h, 0) * values.pitch + lane;
+                Real* to = plane(lane) + source.position(n, d, h, 0) * LANES;
+                Vector row{};
+                for (Index w = 0; w < box.size[3]; w++, from += values.pitch, to += LANES)
+                    store(to, load(from)), row += 0 * load(from);
+                zeros += row;
+            }
+        });
+        is_finite = !any(zeros != 0);
+    }
+
+    bool takes(Index channel) const { return has_lists && is_finite && counts[channel] >= 0; }
+
+    // Sums a channel's gradient for one vector of the block. `row` is in the first plane of taps.
+    APART void correlate(Index channel, Index lane, Real* row, bool adds) const {
+        const Cell *list = lists + channel * (most + 1), *end = list + counts[channel];
+        for (Index first = 0; first < plan.taps(); first += TAPS) {
+            const Real* shifted[TAPS];
+            UNROLL for (Index t = 0; t < TAPS; t++)
+                shifted[t] = pinned(plane(lane) - distances[first + t]);
+            Vector sums[TAPS][1] = {};
+            for (const Cell* cell = list; cell < end; cell++) {
+                const Index offset = pinned(Index(cell->offset));
+                UNROLL for (Index t = 0; t < TAPS; t++)
+                    sums[t][0] += cell->value * load(shifted[t] + offset);
+            }
+            auto place = [&](int t) INLINED { return (first + t) * cut.plane + lane; };
+            auto kept = [&](int t) INLINED { return first + t < plan.taps(); };
+            Output::buffer(row, adds).put(sums, LANES, place, kept);
+        }
+    }
+
+  private:
+    static constexpr Index TAPS = 9;  // that are summed at a time
+
+    using Bits = std::conditional_t<sizeof(Real) == 4, std::uint32_t, std::uint64_t>;
+
+    struct Cell {
+        Real value;
+        std::int32_t offset;  // in a plane of dy
+    };
+
+    const Blocking& cut;
+    const Plan& plan;
+    Index most;     // values in a list
+    Index* counts;  // of each channel's list, or -1 if it has none
+    Index* distances;
+    Cell* lists;
+    Real* padded;  // a plane for each vector of the block, each behind as many zeros
+    Box box, source;
+    Index laid_out[AXES] = {};  // the size of tile for which `padded` has its zeros
+    bool has_lists = false, is_finite;
+
+    // With more values than this, the dense sum is quicker.
+    Index worth_listing(const Box& tile) const {
+        return 0.7 * tile.positions() * plan.taps() / round_up(plan.taps(), TAPS);
+    }
+
+    Real* plane(Index lane) const { return padded + (2 * lane + LANES) * source.positions(); }
+
+    // A channel that is not finite has no list, since it would meet the zeros around dy.
+    INLINE void count_values(Patch patch, Index first) {
+        Lanes found{}, is_wild{};
+        for (Index cell = 0, cells = source.positions(); cell < cells; cell++) {
+            const Vector x = load(patch.data + cell * patch.pitch + first);
+            found -= (Lanes)magnitude(x) != 0, is_wild |= x - x != 0;
+        }
+        for (Index lane = 0; lane < LANES; lane++)
+            counts[first + lane] = is_wild[lane] || found[lane] > worth_listing(box) ? -1 : 0;
+    }
+
+    // Goes through a few cells at a time, which stay in L1 for all the channels.
+    INLINE void list_values(Patch patch, Range channels) {
+        const Index cells = source.positions(), end = channels.first + channels.count;
+        for (Index first = 0; first < cells; first += 64)
+            for (Index channel = channels.first; channel < end; channel++)
+                if (counts[channel] >= 0) extend(channel, patch, {first, min<Index>(64, cells - first)});
+    }
+
+    INLINE void extend(Index channel, Patch patch, Range cells) {
+        Cell *const list = lists + channel * (most + 1), *next = list + counts[channel];
+        const Real* x = patch.data + cells.first * patch.pitch + channel;
+        std::int32_t offset = cells.first * LANES;
+        for (Index left = cells.count; left > 0; left--, x += patch.pitch, offset += LANES) {
+            Bits bits;  // compared as an integer, as it was counted: the CPU may flush tiny floats
+            std::memcpy(&bits, x, sizeof bits), std::memcpy(&next->value, &bits, sizeof bits);
+            next->offset = offset, next += Bits(bits << 1) != 0;
+        }
+        counts[channel] = next - list, has_lists = true;
+    }
+
+    APART void lay_out() {
+        if (std::equal(box.size, box.size + AXES, laid_out)) return;
+        std::copy_n(box.size, AXES, laid_out);
+        std::fill_n(padded, 2 * source.positions() * cut.width, 0);
+        const Index *kernel = plan.kernel, *gap = plan.dilation;
+        Index* end = distances;
+        each_row({kernel[1], kernel[2], kernel[3], 1}, [&](Index d, Index h, Index w) {
+            *end++ = source.position(0, d * gap[1], h * gap[2], w * gap[3]) * LANES;
+        });
+        if (plan.flip) std::reverse(distances, end);
+        std::fill(end, distances + round_up(plan.taps(), TAPS), 0);
+    }
+};
