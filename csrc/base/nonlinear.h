@@ -33,19 +33,18 @@ struct Exponential {
         Vector rounded = x * Real(1 / LN2) + ROUNDER, power = rounded - ROUNDER;
         Vector r = x - power * Real(LN2_HEAD) - power * Real(LN2_TAIL);
         scale = (Vector)((Integers)rounded << FRACTION_BITS);
-        rest = r * series<1>(r);
+        // (e^r - 1 - r) / r²: a minimax fit for floats, and Taylor's series for doubles.
+        static constexpr double FOR_FLOAT[] = {0.00138146021, 0.00836871529, 0.0416683879,
+                                               0.166665206, 0.499999934};
+        static constexpr double FOR_DOUBLE[] = {
+            1 / 6227020800.0, 1 / 479001600.0, 1 / 39916800.0, 1 / 3628800.0,
+            1 / 362880.0,     1 / 40320.0,     1 / 5040.0,     1 / 720.0,
+            1 / 120.0,        1 / 24.0,        1 / 6.0,        1 / 2.0};
+        rest = ((SINGLE ? polynomial(r, FOR_FLOAT) : polynomial(r, FOR_DOUBLE)) * r + 1) * r;
     }
 
     INLINE Vector value() const { return scale * (1 + rest); }
     INLINE Vector less_one() const { return scale * rest + (scale - 1); }  // for x <= 0
-
-  private:
-    // Taylor's series of (e^r - 1) / r, from its term in r^(Term - 1) / Term!.
-    template <int Term>
-    static INLINE Vector series(Vector r, double factorial = 1) {
-        if constexpr (Term == (SINGLE ? 7 : 13)) return splat(1 / factorial);
-        else return series<Term + 1>(r, factorial * (Term + 1)) * r + Real(1 / factorial);
-    }
 };
 
 INLINE Vector hyperbolic_tangent(Vector x) {
@@ -69,7 +68,8 @@ INLINE Vector normal_distribution(Vector x) {
         0.04663046448994822,     0.096784350185551139,    0.1519741604929727,
         0.18882128260393788};
     Vector t = 4 / (4 + magnitude(x));
-    Vector fit = SINGLE ? polynomial(2 * t - 1, FOR_FLOAT) : polynomial(2 * t - 1, FOR_DOUBLE);
+    Vector centred = 2 * t - 1;
+    Vector fit = SINGLE ? polynomial(centred, FOR_FLOAT) : polynomial(centred, FOR_DOUBLE);
     Vector tail = Exponential(x * x * Real(-0.5)).value() * (t * fit);
     return x < 0 ? tail : 1 - tail;
 }
@@ -81,11 +81,18 @@ struct Runs {
 
     template <class Change>
     INLINE void replace(Change change) const {
-        for (Real* run = data; run < data + count * step; run += step)
-            for (Index at = 0; at < length; at += LANES) {
-                Index lanes = min(LANES, length - at);
+        const Index whole = length / LANES * LANES, rest = length - whole, pitch = step;
+        for (Real *run = data, *end = data + count * pitch; run < end; run += pitch) {
+            Index at = 0;
+            for (; at + 2 * LANES <= whole; at += 2 * LANES) {
+                const Vector a = change(load(run + at)), b = change(load(run + at + LANES));
+                store(run + at, a), store(run + at + LANES, b);
+            }
+            for (; at < whole + rest; at += LANES) {
+                Index lanes = min(LANES, whole + rest - at);
                 store(run + at, change(load(run + at, lanes)), lanes);
             }
+        }
     }
 };
 
@@ -98,17 +105,17 @@ APART inline void activate(Function function, Runs runs) {
     if (runs.step == runs.length) runs.step = runs.length *= std::exchange(runs.count, 1);
     switch (function) {
         case SIGMOID:
-            return runs.replace([](Vector x) { return 1 / (1 + Exponential(-x).value()); });
-        case SILU: return runs.replace([](Vector x) { return x / (1 + Exponential(-x).value()); });
-        case TANH: return runs.replace([](Vector x) { return hyperbolic_tangent(x); });
-        case GELU: return runs.replace([](Vector x) { return x * normal_distribution(x); });
+            return runs.replace([](Vector x) INLINED { return 1 / (1 + Exponential(-x).value()); });
+        case SILU: return runs.replace([](Vector x) INLINED { return x / (1 + Exponential(-x).value()); });
+        case TANH: return runs.replace([](Vector x) INLINED { return hyperbolic_tangent(x); });
+        case GELU: return runs.replace([](Vector x) INLINED { return x * normal_distribution(x); });
         case ELU:
-            return runs.replace([](Vector x) { return x < 0 ? Exponential(x).less_one() : x; });
+            return runs.replace([](Vector x) INLINED { return x < 0 ? Exponential(x).less_one() : x; });
         case HARDSWISH:
             return runs.replace(
-                [](Vector x) { return x * (at_most(at_least(x + 3, 0), 6) * Real(1.0 / 6)); });
+                [](Vector x) INLINED { return x * (at_most(at_least(x + 3, 0), 6) * Real(1.0 / 6)); });
         case HARDSIGMOID:
-            return runs.replace([](Vector x) { return at_most(at_least(x + 3, 0), 6) / 6; });
+            return runs.replace([](Vector x) INLINED { return at_most(at_least(x + 3, 0), 6) / 6; });
         default: return;
     }
 }
