@@ -105,17 +105,17 @@ APART inline void activate(Function function, Runs runs) {
     if (runs.step == runs.length) runs.step = runs.length *= std::exchange(runs.count, 1);
     switch (function) {
         case SIGMOID:
-            return runs.replace([](Vector x) INLINED { return 1 / (1 + Exponential(-x).value()); });
-        case SILU: return runs.replace([](Vector x) INLINED { return x / (1 + Exponential(-x).value()); });
-        case TANH: return runs.replace([](Vector x) INLINED { return hyperbolic_tangent(x); });
-        case GELU: return runs.replace([](Vector x) INLINED { return x * normal_distribution(x); });
+            return runs.replace([](Vector x) { return 1 / (1 + Exponential(-x).value()); });
+        case SILU: return runs.replace([](Vector x) { return x / (1 + Exponential(-x).value()); });
+        case TANH: return runs.replace([](Vector x) { return hyperbolic_tangent(x); });
+        case GELU: return runs.replace([](Vector x) { return x * normal_distribution(x); });
         case ELU:
-            return runs.replace([](Vector x) INLINED { return x < 0 ? Exponential(x).less_one() : x; });
+            return runs.replace([](Vector x) { return x < 0 ? Exponential(x).less_one() : x; });
         case HARDSWISH:
             return runs.replace(
-                [](Vector x) INLINED { return x * (at_most(at_least(x + 3, 0), 6) * Real(1.0 / 6)); });
+                [](Vector x) { return x * (at_most(at_least(x + 3, 0), 6) * Real(1.0 / 6)); });
         case HARDSIGMOID:
-            return runs.replace([](Vector x) INLINED { return at_most(at_least(x + 3, 0), 6) / 6; });
+            return runs.replace([](Vector x) { return at_most(at_least(x + 3, 0), 6) / 6; });
         default: return;
     }
 }

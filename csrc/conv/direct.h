@@ -3,7 +3,7 @@
 #pragma once
 
 #include "conv/padding.h"
-#include "conv/sparse_gradient.h"
+#include "conv/sparse/gradient.h"
 #include "conv/tiled/loops.h"
 #include "conv/window.h"
 

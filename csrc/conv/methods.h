@@ -17,11 +17,17 @@
 #ifdef FLOAT32
 #include "conv/sliding.h"
 #endif
+#if defined FLOAT32 && defined __AVX2__
+#include "conv/sparse/forward.h"
+using FastestDirect = SparseDirectMethod;
+#else
+using FastestDirect = DirectMethod;
+#endif
 
 // Stored searches refer to these names.
 constexpr Method METHODS[] = {
     row<DepthwiseMethod>("depthwise"),
-    row<DirectMethod>("direct"),
+    row<FastestDirect>("direct"),
 #ifdef __AVX512BF16__
     row<DotMethod>("dot"),
 #endif

@@ -5,6 +5,7 @@
 
 INLINE void keep_in_register(Vector& value) { asm("" : "+v"(value)); }
 
+INLINE unsigned bits_of(Lanes lanes) { return _mm256_movemask_ps((__m256)lanes); }
 INLINE bool any(Lanes lanes) { return _mm256_movemask_ps((__m256)lanes); }
 
 INLINE Vector permuted(Vector value, Words order) {

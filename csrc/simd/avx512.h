@@ -5,6 +5,12 @@
 
 INLINE void keep_in_register(Vector& value) { asm("" : "+v"(value)); }
 
+INLINE unsigned bits_of(Lanes lanes) {
+    __m256 halves[2];
+    __builtin_memcpy(halves, &lanes, sizeof halves);
+    return _mm256_movemask_ps(halves[0]) | _mm256_movemask_ps(halves[1]) << 8;
+}
+
 INLINE bool any(Lanes lanes) {
     __m256i halves[2];
     __builtin_memcpy(halves, &lanes, sizeof halves);

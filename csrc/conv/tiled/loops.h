@@ -7,6 +7,10 @@
 #include "conv/tiled/schedules.h"
 #include "conv/tiled/work.h"
 
+// Whether a Kernel has what sparse/forward.h adds.
+template <class Kernel>
+constexpr bool SKIPS_ZEROS = false;
+
 template <class Kernel>
 class Tiled {
   public:
@@ -16,7 +20,7 @@ class Tiled {
           memory{workspace}, panel_size(Kernel::planes(plan) * cut.plane),
           panels(cut.groups * cut.blocks * cut.chunks),
           parts(plan.pass == BACKWARD_FILTER ? min(plan.position_parts, plan.tiles()) : 1),
-          block_parts(min(cut.blocks, ceil_div(plan.channel_parts, cut.groups))) {
+          block_parts(min(cut.blocks, ceil_div(plan.channel_parts, cut.groups))), unit(unit_of()) {
         filters = memory.take(panels * panel_size, plan.whole_filter && !plan.frozen ? parts : 0);
         team.reserve(*this, plan, memory);
     }
@@ -54,7 +58,7 @@ class Tiled {
         const Index tiles = plan.tiles(), items = tiles * cut.groups * block_parts;
         const Index wanted = ceil_div(ITEMS_FOR_A_THREAD * plan.threads(), items);
         const bool is_sliced = !Kernel::TRANSFORMS && plan.threads() > 1;
-        const Index slices = is_sliced ? min(wanted, ceil_div(cut.blocks, block_parts)) : 1;
+        const Index slices = is_sliced ? min(wanted, ceil_div(cut.blocks / unit, block_parts)) : 1;
         each_share(tiles, slices, [&](Worker& worker, Index tile, Index group, Range blocks) {
             convolve_tile(operands, worker, tile, group, blocks);
         });
@@ -81,8 +85,15 @@ class Tiled {
     const Index panel_size, panels;
     const Index parts;  // partial sums of the filter's gradient, each over its own tiles
     const Index block_parts;
+    const Index unit;  // blocks that stay together
     Real* filters;
     Team<Worker> team;
+
+    Index unit_of() const {
+        Index wanted = 1;
+        if constexpr (SKIPS_ZEROS<Kernel>) wanted = Kernel::blocks_at_once(cut);
+        return cut.blocks % (wanted * block_parts) ? 1 : wanted;
+    }
 
     Real* panel_of(const Worker& worker, Index part, Index group, Index block, Index chunk) const {
         if (!plan.whole_filter) return worker.panel;
@@ -95,7 +106,8 @@ class Tiled {
         Index each = count * cut.groups;
         team.share_out(*this, block_parts * each * slices, [&](Worker& worker, Index number) {
             Index item = number / slices, part = item / each * slices + number % slices;
-            Range blocks = share(cut.blocks, block_parts * slices, part);
+            const Range units = share(cut.blocks / unit, block_parts * slices, part);
+            const Range blocks{units.first * unit, units.count * unit};
             work(worker, item % each / cut.groups, item % cut.groups, blocks);
         });
     }
@@ -118,6 +130,9 @@ class Tiled {
             if (plan.groups == 1) look_ahead(operands, worker, tile);
             worker.source = source;
         }
+        if constexpr (SKIPS_ZEROS<Kernel>)
+            blocks = kernel.convolve_sparsely(
+                operands.result, panel_of(worker, 0, group, blocks.first, 0), group, blocks);
         for (Index block = blocks.first; block < blocks.first + blocks.count; block++) {
             kernel.set_target(operands.result, cut.targets(group, block));
             for (Index chunk = 0; chunk < cut.chunks; chunk++) {

@@ -1,9 +1,10 @@
-"""Backward-filter on channels with many zeros, which it skips."""
+"""The zeros that the direct method skips: in backward-filter, and with a frozen filter."""
 
 import numpy as np
 import pytest
 
-from convtune.core.problem import BACKWARD_FILTER
+import convtune as ct
+from convtune.core.problem import BACKWARD_FILTER, FORWARD
 from tests import devices, promise
 from tests.backends.cpu.support import needs_kernels
 from tests.promise import Layer, Tally
@@ -55,3 +56,45 @@ def test_a_nan_in_dy_reaches_its_own_filter_and_changes_no_bit_of_another(each_b
     assert np.isnan(dense[::8]).all()
     dense[::8] = skipping[::8]
     np.testing.assert_array_equal(skipping, dense)
+
+
+FROZEN = {
+    "1x1": ((2, 96, 9, 13), (320, 96, 1, 1), {}),
+    "two chunks": ((1, 656, 7, 7), (128, 656, 1, 1), {}),
+    "strided 3x3": ((1, 80, 19, 20), (256, 80, 3, 3), {"padding": 1, "stride": 2}),
+    "groups": ((1, 96, 70), (256, 48, 3), {"groups": 2, "dilation": (2,)}),
+}
+SCHEDULES = ["tile=9999,threads=1x1", "tile=30,threads=2x1", "tile=48,threads=1x2"]
+
+
+@pytest.mark.parametrize("name", FROZEN)
+def test_a_frozen_filter_gives_the_bits_of_a_plain_one(each_build, name):
+    """A filter that is not frozen takes the dense way."""
+    x, w, options = FROZEN[name]
+    plain = Layer(problem(FORWARD, x, w, order="NHWC", **options))
+    frozen, cpu = Layer(plain.problem._replace(frozen=True)), devices.Cpu()
+    x, w, z = (random(shape, seed=at) for at, shape in enumerate(plain.problem.shapes))
+    x = np.where(x > 0.7, x, 0)
+    x[0, :, :2], x[-1, 3, -1] = 0, np.nan
+    for schedule in SCHEDULES:
+        algorithm = f"native:direct,{schedule},filter=whole"
+        expected, found = (
+            promise.run(cpu, layer, cpu.backend.build(layer.problem, algorithm), x, w, z.copy())
+            for layer in (plain, frozen)
+        )
+        assert 0 < np.isnan(found).mean() < 0.5
+        np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize("activation", ["relu", "gelu"])
+@pytest.mark.parametrize("weight", [1.0, np.inf, np.nan])
+def test_the_epilogue_runs_once_and_no_zero_hides_a_weight(each_build, activation, weight):
+    x, w = np.maximum(random((1, 8, 9, 528)) - 0.5, 0), random((384, 1, 1, 528), seed=1)
+    bias, z = random((384,), seed=2), random((1, 8, 9, 384), seed=3)
+    w[200, 0, 0, 527] = weight
+    options = {"bias": bias, "activation": activation, "layout": "NHWC"}
+    with ct.settings(on_miss="heuristic", exclude="im2col* tap* onednn* native:[!d]*"):
+        found = ct.FrozenConv(w, **options)(x, z=z)
+        expected = ct.conv_forward(x, w, z=z, **options)
+    assert np.isnan(found[..., 200]).any() == (weight != 1)
+    np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-4)

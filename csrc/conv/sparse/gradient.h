@@ -108,16 +108,17 @@ class SparseGradient {
             const Vector x = load(patch.data + cell * patch.pitch + first);
             found -= (Lanes)magnitude(x) != 0, is_wild |= x - x != 0;
         }
-        for (Index lane = 0; lane < LANES; lane++)
-            counts[first + lane] = is_wild[lane] || found[lane] > worth_listing(box) ? -1 : 0;
+        for (Index lane = 0, limit = worth_listing(box); lane < LANES; lane++)
+            counts[first + lane] = is_wild[lane] || found[lane] > limit ? -1 : 0;
     }
 
     // Goes through a few cells at a time, which stay in L1 for all the channels.
     INLINE void list_values(Patch patch, Range channels) {
+        constexpr Index FEW = 64;
         const Index cells = source.positions(), end = channels.first + channels.count;
-        for (Index first = 0; first < cells; first += 64)
+        for (Index first = 0; first < cells; first += FEW)
             for (Index channel = channels.first; channel < end; channel++)
-                if (counts[channel] >= 0) extend(channel, patch, {first, min<Index>(64, cells - first)});
+                if (counts[channel] >= 0) extend(channel, patch, {first, min(FEW, cells - first)});
     }
 
     INLINE void extend(Index channel, Patch patch, Range cells) {
@@ -125,7 +126,7 @@ class SparseGradient {
         const Real* x = patch.data + cells.first * patch.pitch + channel;
         std::int32_t offset = cells.first * LANES;
         for (Index left = cells.count; left > 0; left--, x += patch.pitch, offset += LANES) {
-            Bits bits;  // compared as an integer, as it was counted: the CPU may flush tiny floats
+            Bits bits;  // compared as an integer, as it was counted: tiny floats may be flushed
             std::memcpy(&bits, x, sizeof bits), std::memcpy(&next->value, &bits, sizeof bits);
             next->offset = offset, next += Bits(bits << 1) != 0;
         }

@@ -1,0 +1,105 @@
+// The method "direct", with a second way through a frozen forward pass: in a tile that has many
+// zeros, as after a ReLU, it skips them. A search times dense data, so each tile decides.
+#pragma once
+
+#include "conv/direct.h"
+#include "conv/sparse/product.h"
+
+class SparseDirect : public Direct<false> {
+  public:
+    APART SparseDirect(const Blocking& cut, Arena& arena, Ahead& ahead)
+        : Direct(cut, arena, ahead), serves(may_skip_zeros(cut) && !skipping.any()),
+          sums(arena.take(serves * plan.tile_at(0).positions() * SparseProduct::WIDTH)) {}
+
+    // The blocks that should stay together when threads share them out.
+    static Index blocks_at_once(const Blocking& cut) { return may_skip_zeros(cut) ? PANELS : 1; }
+
+    // A zero must not hide a weight that is not finite. So the spare vector behind a frozen
+    // panel's first plane holds the sum of its weights times zero.
+    APART void pack(const Element* w, FilterPart part, Real* panel) {
+        Direct::pack(w, part, panel);
+        if (!plan.frozen || cut.chunk < LANES) return;
+        Vector zeros{};
+        for (Index tap = 0; tap < plan.taps(); tap++)
+            for (Index row = 0; row < part.sources; row++)
+                for (Index at = 0; at < part.targets; at += LANES)
+                    zeros += 0 * load(panel + tap * cut.plane + row * cut.width + at);
+        store(panel + cut.plane - LANES, zeros);
+    }
+
+    // Computes those of a tile's blocks for which skipping pays, and returns the others.
+    APART Range convolve_sparsely(const Output& result, const Real* panel, Index group,
+                                  Range blocks) {
+        if (!serves || blocks.count < PANELS || !has_many_zeros()) return blocks;
+        for (; blocks.count >= PANELS && are_finite(panel); panel += PANELS * block_size()) {
+            set_target(result, {cut.targets(group, blocks.first).first, SparseProduct::WIDTH});
+            for (Index chunk = 0; chunk < cut.chunks; chunk++) convolve_chunk(panel, chunk);
+            write_target();
+            blocks.first += PANELS, blocks.count -= PANELS;
+        }
+        return blocks;
+    }
+
+  private:
+    static constexpr Index PANELS = SparseProduct::PANELS, STEP = SparseProduct::STEP;
+    // With a greater share of values that are not zeros, the dense product is quicker. The figure
+    // for AVX-512 is cautious, since it has not been measured.
+    static constexpr double MOST_DENSITY = VECTOR_BYTES == 32 ? 0.6 : 0.4;
+
+    const bool serves;
+    Real* const sums;
+
+    static bool may_skip_zeros(const Blocking& cut) {
+        const Plan& plan = cut.plan;
+        const bool has_whole_vectors = plan.channels % LANES == 0 && cut.width == PANEL_WIDTH &&
+                                       plan.filters % PANEL_WIDTH == 0;
+        const bool repays = plan.channels >= 32 && cut.blocks >= PANELS && volume(plan.tile) >= 24;
+        return plan.frozen && plan.pass == FORWARD && cut.target.adjacent && has_whole_vectors &&
+               repays;
+    }
+
+    Index panel_size() const { return plan.taps() * cut.plane; }
+    Index block_size() const { return cut.chunks * panel_size(); }
+
+    // Looks at the middle tap of some rows.
+    bool has_many_zeros() const {
+        const Real* middle = patch.data + phases->taps[phases->tap_count / 2].a;
+        Index found = 0, looked = 0;
+        for (Index row = 0; row < phases->row_count; row += 13, looked += plan.channels)
+            for (Index at = 0; at < plan.channels; at += STEP)
+                found += __builtin_popcountll(
+                    SparseProduct::nonzeros(middle + phases->rows[row].a + at, plan.channels - at));
+        return found < MOST_DENSITY * looked;
+    }
+
+    bool are_finite(const Real* panel) const {
+        Vector zeros{};
+        for (Index number = 0; number < PANELS * cut.chunks; number++)
+            zeros += load(panel + number * panel_size() + cut.plane - LANES);
+        return !any(zeros != 0);
+    }
+
+    void convolve_chunk(const Real* first, Index chunk) {
+        const Real* panel = first + chunk * panel_size();
+        const Index length = min(cut.chunk, plan.channels - chunk * cut.chunk);
+        const bool is_last = chunk == cut.chunks - 1;
+        ahead.begin_product(products(plan) * length * targets.count * box.positions(), {});
+        const Output result = output.from(cut.target.offset(box.start) + targets.first,
+                                          targets.first);
+        const Product product{patch.data + chunk * cut.chunk, panel,
+                              result.term(chunk == 0, is_last), phases->rows, phases->row_count,
+                              phases->taps, phases->tap_count, length, 1, cut.width, targets.count};
+        const Real* following = is_last ? first + PANELS * block_size() : panel + panel_size();
+        SparseProduct(product, block_size(), sums, ahead).run(following);
+    }
+};
+
+template <>
+constexpr bool SKIPS_ZEROS<SparseDirect> = true;
+
+struct SparseDirectMethod : DirectMethod {
+    template <class Use>
+    static void with(const Plan& plan, char* workspace, Use use) {
+        use(Tiled<SparseDirect>(plan, workspace));
+    }
+};

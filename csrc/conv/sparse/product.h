@@ -1,0 +1,93 @@
+// The product of conv/product.h for a source with many zeros, which it skips.
+//
+// Each row has its own zeros, so a block is one row, and several panels wide. Every multiplication
+// then loads its weights, which must be in L1: all rows take a few channels before the next few.
+// The terms are added in the dense product's order, so the result has the same bits.
+#pragma once
+
+#include "base/transfer.h"
+#include "conv/product.h"
+
+class SparseProduct {
+  public:
+    static constexpr Index VECTORS = 8, WIDTH = VECTORS * LANES, PANELS = WIDTH / PANEL_WIDTH;
+    static constexpr Index STEP = 16384 / (WIDTH * sizeof(Real));  // channels at a time
+    static_assert(STEP <= 64, "each has a bit");
+
+    // The panels lie `panel_step` apart. `sums` has room for WIDTH numbers in each row.
+    SparseProduct(const Product& p, Index panel_step, Real* sums, Ahead& ahead)
+        : p(p), panel_step(panel_step), sums(sums), ahead(ahead) {}
+
+    // Returns a bit for each of up to STEP values, which is set unless the value is zero.
+    static INLINE std::uint64_t nonzeros(const Real* values, Index count) {
+        std::uint64_t bits = 0;
+        UNROLL for (Index at = 0; at < STEP; at += LANES)
+            if (at < count) bits |= std::uint64_t(bits_of(load(values + at) != 0)) << at;
+        return bits;
+    }
+
+    // `following` is the first panel of the next product.
+    APART void run(const Real* following) const {
+        for (Index number = 0; number < p.segment_count; number++)
+            for (Index at = 0; at < p.length; at += STEP) {
+                const Segment part{p.segments[number].a + at, p.segments[number].b + at * p.b_step};
+                const Index count = min(STEP, p.length - at);
+                const bool is_last = number == p.segment_count - 1 && at + count == p.length;
+                const Real* coming = is_last ? following : p.b + part.b + count * p.b_step;
+                step(part, count, number == 0 && at == 0, is_last, coming);
+            }
+    }
+
+  private:
+    const Product& p;
+    const Index panel_step;
+    Real* const sums;
+    Ahead& ahead;
+
+    // Takes `count` channels of each row, and meanwhile fetches the next step's weights.
+    INLINE void step(Segment part, Index count, bool is_first, bool is_last,
+                     const Real* coming) const {
+        const Real *panels[PANELS], *const all_fetched = coming + STEP * PANEL_WIDTH;
+        UNROLL for (Index i = 0; i < PANELS; i++) panels[i] = pinned(p.b + part.b + i * panel_step);
+        const Index pace = ceil_div(STEP * PANEL_WIDTH / LINE, p.row_count) * LINE;
+        Real* kept = sums;
+        // A row's end is hard to predict. With its bits at hand, the next row starts at once.
+        std::uint64_t next = nonzeros(p.a + p.rows->a + part.a, count);
+        for (const Row *row = p.rows, *end = row + p.row_count; row < end; row++, kept += WIDTH) {
+            const std::uint64_t bits = next;
+            if (row + 1 < end) next = nonzeros(p.a + row[1].a + part.a, count);
+            coming = fetch(coming, min(coming + pace, all_fetched), count);
+            Vector totals[1][VECTORS];
+            UNROLL for (Index v = 0; v < VECTORS; v++)
+                totals[0][v] = is_first ? Vector{} : load(kept + v * LANES);
+            add_terms(totals[0], p.a + row->a + part.a, bits, panels);
+            auto place = [&](int) INLINED { return row->c; };
+            if (is_last) p.c.put(totals, LANES, place, [](int) INLINED { return true; });
+            else UNROLL for (Index v = 0; v < VECTORS; v++) store(kept + v * LANES, totals[0][v]);
+        }
+    }
+
+    static INLINE void add_terms(Vector (&totals)[VECTORS], const Real* values, std::uint64_t bits,
+                                 const Real* (&panels)[PANELS]) {
+        for (; bits; bits &= bits - 1) {
+            const Index channel = unsigned(__builtin_ctzll(bits));
+            const Index offset = pinned(channel * PANEL_WIDTH);
+            UNROLL for (Index v = 0; v < VECTORS; v++) {
+                const Real* weights = panels[v / MOST_VECTORS] + offset;
+                totals[v] += values[channel] * load(weights + v % MOST_VECTORS * LANES);
+            }
+        }
+    }
+
+    // Fetches some weights of each panel, and a row's share of the next tile.
+    INLINE const Real* fetch(const Real* weights, const Real* end, Index channels) const {
+        for (; weights < end; weights += LINE) {
+            UNROLL for (Index i = 0; i < PANELS; i++) prefetch(weights + i * panel_step);
+        }
+        if (ahead.idle()) return weights;
+        const Index steps = ceil_div(channels * PANELS, 6);  // that a dense product would take
+        const Fetch tile = ahead.take(steps);
+        for (Index at = 0; at < steps * tile.step; at += LINE) prefetch(tile.at + at);
+        return weights;
+    }
+};
