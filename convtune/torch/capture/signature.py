@@ -1,5 +1,6 @@
 """The calls for which a graph gives the model's results."""
 
+import functools
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -30,6 +31,10 @@ class FlatCall(NamedTuple):
     @classmethod
     def of(cls, arguments: tuple[Any, Any], state: dict[str, Any]) -> "FlatCall":
         """``arguments`` are the positional ones and those by keyword."""
+        args, kwargs = arguments
+        # The usual call needs no walk, which would be 1% of a small network's time.
+        if type(args) is tuple and not (kwargs or state) and all(type(x) is Tensor for x in args):
+            return cls(list(args), _layout_of_tensors(len(args)), [kwargs, state])
         flattener = nests.Flattener()
         layout = flattener.layout((*arguments, state))
         return cls(flattener.leaves, layout, flattener.containers)
@@ -40,6 +45,11 @@ class FlatCall(NamedTuple):
         names = *positional, *kwargs.form.keys, *state.form.keys
         parts = zip(args.children + kwargs.children + state.children, names, strict=True)
         return [leaf for part, name in parts for leaf in nests.leaf_names(part, name)]
+
+
+@functools.cache
+def _layout_of_tensors(count: int) -> Any:
+    return nests.flatten(((None,) * count, {}, {}))[1]
 
 
 def sizes_of(leaves: list[Any]) -> Sizes:

@@ -1,8 +1,10 @@
 """Keeping the steps' channels-last results from showing where the order in memory matters."""
 
+import functools
 import operator
 import re
 from collections import Counter
+from math import prod
 
 import torch
 from torch import Tensor
@@ -117,6 +119,15 @@ def order_of(value: Tensor) -> Shape:
 
 def in_order(tensor: Tensor, order: Shape) -> Tensor:
     """Return a dense tensor whose axes lie in memory in this order, copied only if it must be."""
+    has_sizes = type(tensor) is Tensor and not torch_internals.transform_is_active()
+    if has_sizes and tensor.stride() == _strides(tensor.shape, order):
+        return tensor
     dense = tensor.permute(order).contiguous()
     dense = dense.view(-1).view(dense.shape)  # this sets the strides of axes of size 1
     return dense.permute([order.index(axis) for axis in range(len(order))])
+
+
+@functools.lru_cache(256)
+def _strides(shape: Shape, order: Shape) -> Shape:
+    inner = (order[order.index(axis) + 1 :] for axis in range(len(order)))
+    return tuple(prod(shape[axis] for axis in axes) for axes in inner)
