@@ -2,10 +2,9 @@
 //
 // A result stands if its S, the sum of its own terms' magnitudes, is large enough to allow its
 // estimated error (growth.h). For each position and block, these steps follow while there is doubt:
-// 1. Half the worst error, against a low bound of S that comes from norms alone (weights.h).
-//    Or else the whole of it, against a second such bound, which is higher for dense data.
+// 1. An error that needs no spectrum, against a bound of S from norms alone (weights.h).
 // 2. The error that the square's spectrum shows, against that bound.
-// 3. Twice that error, and at least half the worst, against the magnitudes of a few large terms.
+// 3. One and a half times that error, against the magnitudes of a few large terms.
 // 4. The plain sum.
 #pragma once
 
@@ -23,7 +22,8 @@ class Check {
 
     APART Check(const Blocking& cut, const Decomposition& parts, const Spectra& outputs,
                 Arena& arena, Ahead& ahead)
-        : cut(cut), plan(cut.plan), terms(parts.terms() / parts.target_phases),
+        : cut(cut), plan(cut.plan), outputs(outputs), products(parts.products()),
+          terms(parts.terms() / parts.target_phases),
           spectra(parts.planes() * cut.plane), summariser(cut, arena),
           around(plan, parts, arena), errors(cut, parts, outputs, around, arena),
           plain(cut, arena, ahead), chunks(arena.take<Chunk>(cut.chunks)),
@@ -43,7 +43,7 @@ class Check {
 
     void begin_item(const Element* data) { w = data, gave_up = false; }
 
-    // Once a block was summed plainly nearly everywhere, the tile's next blocks go straight there.
+    // Once a block has cost more than its plain sum, the tile's next blocks go straight to that.
     bool has_given_up() const { return gave_up; }
 
     void begin_tile(const Element* data, const Box& tile, Range channels) {
@@ -71,14 +71,13 @@ class Check {
         Lanes is_fractional{};
         for (Index v = 0; v < vectors; v++) {
             norms[v] = filters[v].weights.norm(plan.source_channels());
-            growths[v] = Growth(filters[v], norms[v], cut, terms, around.faintness());
+            growths[v] = Growth(filters[v], norms[v], cut, terms, around.has_faint());
             is_fractional |= filters[v].is_fractional;
         }
         rounds = !any(is_fractional) && plain.is_whole();
         if (rounds) return doubt_rounding(), false;
         doubt_bounds();
-        if (doubt_count) look_closer();
-        gave_up = 4 * doubt_count > 3 * positions;
+        if (doubt_count) look_closer(), gave_up = costs_more_than_it_saves();
         return doubt_count == 0;
     }
 
@@ -101,6 +100,8 @@ class Check {
 
     const Blocking& cut;
     const Plan& plan;
+    const Spectra& outputs;
+    const Index products;        // of a square
     const Index terms, spectra;  // the terms of one sum, and the elements of a panel's spectra
     Summariser summariser;
     Surroundings around;
@@ -128,6 +129,14 @@ class Check {
         doubt_count = count;
     }
 
+    // Counts in plain sums of one position. Loading the filter takes as long as two more squares.
+    bool costs_more_than_it_saves() {
+        const double each = Direct<false>::products(plan);
+        const double probes = plain.take_cost() / (each * plan.source_channels() * vectors);
+        const double saved = positions - (outputs.squares.positions() + 2) * products / each;
+        return doubt_count + probes > max(saved, positions / 8.0);
+    }
+
     void doubt_all() {
         for (doubt_count = 0; doubt_count < positions; doubt_count++)
             doubts[doubt_count] = doubt_count;
@@ -137,7 +146,7 @@ class Check {
     void doubt_rounding() {
         Vector errors{};
         for (Index v = 0; v < vectors; v++) {
-            const Vector own = growths[v].worst() * norms[v];
+            const Vector own = growths[v].ceiling() * norms[v];
             errors = greater(errors, lesser(own, splat(Limits::infinity())));  // NaN is infinite
         }
         const Real error = largest_of<1>(errors)[0] * ROUNDOFF;
@@ -146,21 +155,19 @@ class Check {
 
     // Steps 1 and 2, for the block's worst filter.
     void doubt_bounds() {
-        Bound bound, dense;
-        Vector worst{};
+        Bound bound;
+        Vector unseen{};
         for (Index v = 0; v < vectors; v++) {
             bound.include(filters[v].weights, norms[v]);
-            dense.include(filters[v].for_dense_sources(), norms[v]);
-            worst = greater(worst, growths[v].worst());
+            unseen = greater(unseen, growths[v].unseen());
         }
-        const Real share = largest_of<1>(worst)[0] / PROMISED;
         auto may_lack = [&](const Sizes& at, Vector needed) INLINED {
-            return bound.may_lack(needed * at.reach, at.sum, at.norm, at.spread) &
-                   dense.may_lack(share * at.reach, at.sum, at.norm, at.spread);
+            return bound.may_lack(needed * at.reach, at.sum, at.norm, at.spread);
         };
+        const Vector share = largest_of<1>(unseen) / PROMISED;
         Lanes found{};
         for (Index first = 0; first < positions && !any(found); first += LANES)
-            found = may_lack(around.from(first), splat(share / 2));
+            found = may_lack(around.from(first), share);
         doubt_count = 0;
         if (!any(found)) return;
         errors.measure(norms, growths, vectors);
@@ -176,6 +183,8 @@ class Check {
         with_constant<1, MOST_VECTORS>(vectors, [&](auto count) INLINED {
             doubt_lanes<count.value>();
         });
+        // A few plain sums cost less than ranking the cells' channels.
+        if (2 * doubt_count * plan.taps() * cut.blocks < positions) return;
         const Index tried = doubt_count > 3 * SAMPLE ? SAMPLE : 0;
         Index* const rest = doubts + tried;
         for (Index at = 0; at < tried; at++)
@@ -200,12 +209,10 @@ class Check {
 
     template <int Vectors>
     INLINE void doubt_lanes() {
-        Vector floors[Vectors], shortfalls[Vectors], of_tap[Vectors];
-        Vector worst[Vectors], ceiling[Vectors];
+        Vector floors[Vectors], shortfalls[Vectors], of_tap[Vectors], ceiling[Vectors];
         UNROLL for (int v = 0; v < Vectors; v++) {
             const Weights& weights = filters[v].weights;
-            floors[v] = weights.floor, worst[v] = growths[v].worst() * norms[v];
-            ceiling[v] = growths[v].ceiling() * norms[v];
+            floors[v] = weights.floor, ceiling[v] = growths[v].ceiling() * norms[v];
             shortfalls[v] = root(weights.shortfall), of_tap[v] = root(weights.tap_shortfall);
         }
         Index kept = 0;
@@ -221,8 +228,7 @@ class Check {
                     lesser(shortfalls[v] * sizes.norm[lane], of_tap[v] * sizes.spread[lane]);
                 const Vector least = floors[v] * (sizes.sum[lane] - lost);
                 const Lanes lacks = ~((least > needed) | (needed == 0));
-                const Vector most =
-                    lesser(greater(worst[v] * (unit / 2), 2 * needed), ceiling[v] * unit);
+                const Vector most = lesser(Real(1.5) * needed, ceiling[v] * unit);
                 const Vector or_nan = most + 0 * most;  // no sum can clear an infinite error
                 store(plain.sums() + *at * cut.width + v * LANES, lacks ? or_nan : 0);
                 doubtful |= lacks;

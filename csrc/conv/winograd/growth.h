@@ -2,9 +2,10 @@
 //
 // Each addition rounds in proportion to the sum so far. At worst, when filter and source are
 // *coherent*, that sum is the product of their norms. In most data it is many times less, which a
-// square's spectrum shows. The numbers here cover the worst errors that were found on data made to
-// provoke them. A sum that rises and falls again can hide from the spectrum, so the error that it
-// shows is only set against the bound of weights.h, which is itself several times too low.
+// square's spectrum shows. But a sum that rises and falls again leaves no trace there, so no
+// estimate is less than the error of such a sum. That error is small while roundings average out.
+// Where they may all go the same way, because terms are alike or are lost, it nears the ceiling.
+// The numbers cover the worst errors that were found on data made to provoke them.
 #pragma once
 
 #include "conv/winograd/summary.h"
@@ -17,10 +18,6 @@ INLINE Index run_of(const Blocking& cut, Index terms) {
     return min<Index>(cut.chunk, terms > 2 ? LONGEST_RUN / 2 : LONGEST_RUN);
 }
 
-// Norms take a filter's taps, and a square's cells, as unrelated. Where they line up with a
-// transform, a point of the spectrum is up to this many times as large as the norms suggest.
-constexpr Real ALIGNED = 4;
-
 // For a vector of filters.
 class Growth {
   public:
@@ -28,56 +25,44 @@ class Growth {
 
     // A point of a spectrum sums `terms` terms of the decomposition, run by run.
     APART Growth(const Summary& filters, Vector norm, const Blocking& cut, Index terms,
-                 Faintness source)
+                 bool has_faint)
         : most(root(Real(terms))) {
         const Index run = run_of(cut, terms);
         const Real length = run * terms + cut.chunks * ceil_div(cut.chunk, run);
         auto relative = [&](Vector size) { return norm == 0 ? 0 : size / norm; };
-        // Errors add up in full where terms repeat, or are too small to change the sum.
-        slope = 14 + length;
-        // Errors average out, unless a few channels dominate: a run's others round at their size.
-        const Vector peak = relative(filters.weights.largest);
-        const Real dominated = max<Real>(28, Real(1.3) * run);
-        least = at_least(at_most(dominated * peak * peak, 40), max<Real>(5, Real(2.5) * most));
-        // The source's signs may make a run's sum rise and fall, which the spectrum does not show.
-        least = greater(least, 18 * relative(root(filters.heaviest)));
-        // Sums that rise and fall again leave no trace in the spectrum: within a chunk, or else
-        // from one chunk or term to the next.
+        slope = TRANSFORMS + min(length, 8 * root(length));
+        top = ALIGNED * (TRANSFORMS + length) * most;
+        // The source's signs may make any run's sum rise and fall.
+        least = root(most) * at_least(32 * relative(norm_of(filters.heaviest, norm)), 10);
+        // With a source of one sign, the weights' signs may do so from run to run of a chunk, or
+        // else from one chunk or term to the next.
         least = greater(least, Real(3.6) * most * (relative(filters.recoil) - 1));
-        const Real steps = root(Real(cut.chunk));
-        if (terms * cut.chunks > 1)
-            least = relative(filters.drift) > Real(0.6) * steps ? slope * most : least;
-        // The spectrum does not show the terms that a large one swallows, nor those that are so
-        // alike that they round the same way. Gradients behind a batch norm have faint channels,
-        // but unless many weights are weak too, it takes very faint ones to lose a term.
-        const Real channels = cut.plan.source_channels();
-        const Lanes are_weak = filters.weights.tap_shortfall > 3 + Real(0.06) * channels;
-        const Vector at_worst = greater(least, splat(2 * ALIGNED * slope * most));
-        if (source.faint) least = source.very_faint ? at_worst : are_weak ? at_worst : least;
-        least = lesser(least + 2 * ALIGNED * most * filters.alike, at_worst);
-        // Equal terms all round the same way.
-        const Vector equal = at_most(3 * filters.repeats, 1);
-        bias = equal * (1 + 2 * ALIGNED * equal * equal) * length;
-        // After a few large weights, the terms of many small ones all round the same way or are
-        // lost. Such weights also lie near the floor, which leaves the bound of S no margin.
-        const Real weights = cut.plan.source_channels() * cut.plan.taps();
-        const Vector excess = filters.dense_shortfall / weights - Real(0.35);
-        bias += at_most(10 * at_least(excess, 0), ALIGNED) * slope * most;
+        const Lanes drifts = filters.drifts > Real(0.36) * cut.chunk * filters.all_squares;
+        if (terms * cut.chunks > 1) least = drifts ? at_least(least, slope * most) : least;
+        least = has_faint ? splat(top) : at_most(least + 6 * most * filters.alike, top);
     }
 
     // A coherence that is NaN counts as the greatest.
     INLINE Vector at(Vector coherence) const {
-        return greater(least, slope * lesser(coherence, splat(ALIGNED * most))) + bias;
+        return greater(least, lesser(slope * coherence, splat(top)));
     }
 
-    INLINE Vector worst() const { return at(splat(most)); }
+    // Before the spectrum is looked at: a sum that does not fall again errs nearly twice as much.
+    INLINE Vector unseen() const {
+        return greater(at(splat(most / 2)), at_most(Real(1.75) * least, top));
+    }
 
     // Every addition errs in full and the same way, and the taps line up with the transform.
-    INLINE Vector ceiling() const { return ALIGNED * (slope * most + bias); }
+    Real ceiling() const { return top; }
 
   private:
-    Vector least, bias;
-    Real slope, most;  // the latter is the greatest coherence of unrelated taps and cells
+    static constexpr Real TRANSFORMS = 14;  // they round as much as so many additions
+    // Norms take a filter's taps, and a square's cells, as unrelated. Where they line up with a
+    // transform, a point of the spectrum is up to this many times as large as the norms suggest.
+    static constexpr Real ALIGNED = 8;
+
+    Vector least;
+    Real slope, top, most;  // the last is the greatest coherence of unrelated taps and cells
 };
 
 // The errors that the spectra of a tile's squares show, for one block of filters.

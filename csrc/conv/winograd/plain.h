@@ -33,7 +33,7 @@ class Plain : Direct<false> {
     }
 
     // Subtracts a few large terms' magnitudes from a position's sums. Tells if none stays above 0.
-    INLINE bool probe(Index position, Index vectors, const Real* taps, Index chunk) const {
+    INLINE bool probe(Index position, Index vectors, const Real* taps, Index chunk) {
         const Place place = places[position];
         const Real* first = patch.data + place.start + probes_at(chunk);
         bool is_cleared = true;
@@ -47,6 +47,9 @@ class Plain : Direct<false> {
         }
         return is_cleared;
     }
+
+    // Returns what the probes have cost since the last call, in terms of one vector's plain sum.
+    Index take_cost() { return std::exchange(cost, 0); }
 
     // Finds each cell's large channels in a chunk, which must be the first or follow the last.
     APART void rank(Index chunk, Index count) {
@@ -103,6 +106,7 @@ class Plain : Direct<false> {
   private:
     using Lane = std::conditional_t<SINGLE, std::int32_t, std::int64_t>;
     static constexpr int PROBES = min<Index>(8, LANES), ROUNDS = 2, UNKNOWN = -1;
+    static constexpr Index PROBE_COST = 32;  // one tap's probes take as long as so many terms
     static constexpr Lane NUMBER = 1023;  // no chunk has more channels
 
     // A cell's large channels in one chunk: the largest in each lane, and in a second round the
@@ -124,7 +128,8 @@ class Plain : Direct<false> {
     const Element* array;
     Range sources;
     bool is_read;
-    Index ranked;  // chunks
+    Index ranked;    // chunks
+    Index cost = 0;  // of the probes
     int whole;
 
     Index tile_positions() const { return plan.tile_at(0).positions(); }
@@ -134,16 +139,18 @@ class Plain : Direct<false> {
     }
 
     INLINE Vector probe_vector(Vector lack, const Phase& phase, const Real* cells,
-                               const Real* taps) const {
-        // One tap's probes cost as much as 32 terms, so this many cost half a plain sum.
-        Index budget = ceil_div(phase.tap_count * plan.source_channels(), 64);
+                               const Real* taps) {
+        Index budget = ceil_div(phase.tap_count * cut.chunk, 2 * PROBE_COST);  // half a plain sum
+        // The middle tap goes first: it reads no padding, and its weights tend to be the largest.
         for (int round = 0; round < ROUNDS; round++)
-            for (const Segment* tap = phase.taps; tap < phase.taps + phase.tap_count; tap++) {
+            for (Index left = phase.tap_count, at = left / 2; left > 0; left--) {
+                const Segment* tap = phase.taps + at;
+                if (++at == phase.tap_count) at = 0;
                 const Probes& probes = ((const Probes*)(cells + tap->a))[round];
                 Vector found{};
                 UNROLL for (int p = 0; p < PROBES; p++)
                     found += probes.size[p] * magnitude(load(taps + tap->b + probes.row[p]));
-                lack -= found;
+                lack -= found, cost += PROBE_COST;
                 if (!any(lack > 0) || --budget == 0) return lack;
             }
         return lack;

@@ -8,33 +8,25 @@
 namespace winograd {
 
 constexpr Index LONGEST_RUN = 64;  // of channels that are summed in registers at a time
-constexpr Real DENSE = 4;  // a higher floor bounds S better, unless the source has many zeros
 
 struct Summary {
-    Weights weights;      // its squares are those of the largest tap
-    Vector repeats{};     // the share of the weights that are about as large as another channel's
-    Vector alike{};       // weights within an eighth of the one before, beyond what chance gives
-    Vector heaviest{};    // the most squares that a tap has in one run of channels
-    Vector drift{};       // the most that a tap's running sum over the channels has reached
-    Vector recoil{};      // and the most by which it has then come back
-    Vector dense_shortfall{}, dense_tap_shortfall{};  // from a floor that is DENSE times as high
+    Weights weights;       // its squares are those of the largest tap
+    Vector all_squares{};  // of all taps
+    Vector heaviest{};     // the most squares that a tap has in one run of channels
+    Vector alike{};        // a run's weights that are as large as a recent one, beyond chance
+    Vector drifts{};       // the squares of the most that each tap's running sum has reached
+    Vector recoil{};       // the most by which such a sum has then come back
     Lanes is_fractional{};
-
-    INLINE Weights for_dense_sources() const {
-        return {weights.squares, weights.largest, weights.floor * DENSE, dense_shortfall,
-                dense_tap_shortfall};
-    }
 
     // Takes in the summary of other source channels.
     INLINE void add(const Summary& other) {
         weights.squares += other.weights.squares, weights.shortfall += other.weights.shortfall;
         weights.tap_shortfall += other.weights.tap_shortfall;
-        dense_shortfall += other.dense_shortfall, dense_tap_shortfall += other.dense_tap_shortfall;
         weights.largest = greater(weights.largest, other.weights.largest);
         weights.floor = lesser(weights.floor, other.weights.floor);
-        repeats = greater(repeats, other.repeats), is_fractional |= other.is_fractional;
-        alike += other.alike, heaviest = greater(heaviest, other.heaviest);
-        drift = greater(drift, other.drift), recoil = greater(recoil, other.recoil);
+        all_squares += other.all_squares, heaviest = greater(heaviest, other.heaviest);
+        alike = greater(alike, other.alike), recoil = greater(recoil, other.recoil);
+        drifts += other.drifts, is_fractional |= other.is_fractional;
     }
 };
 
@@ -49,6 +41,7 @@ class Summariser {
 
     // Takes in the next slab of a panel, which begins at channel `first`.
     APART void add(Panel slab, FilterPart part, Index first, bool is_last, Summary* summaries) {
+        const Index of_run = first % LONGEST_RUN + part.sources;  // channels so far
         for (Index v = 0; v * LANES < part.targets; v++) {
             auto line = [&](Index tap) INLINED {
                 return Line<Real>{slab.data + tap * slab.plane + v * LANES, part.sources,
@@ -59,36 +52,44 @@ class Summariser {
             if (first == 0) sample(line, summary), std::fill_n(taps, count, Tap{});
             for (Index tap = 0; tap < count && !any(summary.is_fractional); tap++)
                 summary.is_fractional = line(tap).fractions();
-            const Vector floor = summary.weights.floor, per_floor = 1 / floor;
+            const Vector per_floor = 1 / summary.weights.floor;
             for (Index number = 0; number < count; number++) {
                 Tap& tap = taps[number];
-                Weights sums;
-                Vector total{}, dense{}, last{};
-                Lanes alike{};
-                line(number).each([&](Vector w) INLINED {
-                    const Vector share = Weights::lack(w, per_floor / DENSE);
-                    sums.add(w, per_floor), total += w, dense += share * share;
-                    alike -= magnitude(magnitude(w) - last) < last / 8, last = magnitude(w);
-                });
-                tap.dense_shortfall += dense, tap.alike += __builtin_convertvector(alike, Vector);
-                tap.of_run = first % LONGEST_RUN ? tap.of_run + sums.squares : sums.squares;
-                summary.heaviest = greater(summary.heaviest, tap.of_run);
-                tap.squares += sums.squares, tap.shortfall += sums.shortfall;
-                tap.drift = greater(tap.drift, magnitude(tap.total += total));
-                summary.weights.largest = greater(summary.weights.largest, sums.largest);
+                if (first % RECENT == 0) tap.bins = Lanes{};
+                tap.add(line(number), per_floor, summary.weights.largest);
             }
-            if (is_last) gather(taps, first + part.sources, summary);
+            if (is_last || of_run == LONGEST_RUN) end_run(taps, of_run, summary);
+            if (is_last) gather(taps, summary);
         }
     }
 
   private:
-    static constexpr Real FLOOR = 0.14;  // of the mean weight
-    // What each weight of a random filter adds to the shortfall. No filter counts as better, so
-    // the bound of S stays too low even for a window that reads only weights near the floor.
-    static constexpr Real USUAL_SHORTFALL = 0.03;
+    static constexpr Real FLOOR = 0.26;  // of the mean weight
+    static constexpr Index RECENT = 32;  // channels, among which weights are compared
 
     struct Tap {
-        Vector squares{}, of_run{}, shortfall{}, dense_shortfall{}, total{}, drift{}, alike{};
+        Vector squares{}, shortfall{}, total{}, drift{};
+        Vector of_run{};  // squares
+        Lanes alike{};    // in this run
+        Lanes bins{};     // a bit for each that has a recent weight
+
+        // A weight's bin is the first five bits of its fraction. Before that it is added to a share
+        // of the largest, so weights whose terms may be lost are all alike. Zeros round nothing.
+        INLINE void add(Line<Real> line, Vector per_floor, Vector& largest) {
+            const Vector base = largest / 64;
+            Weights sums;
+            Vector sum{};
+            Lanes seen = bins, again = alike;
+            line.each([&](Vector w) INLINED {
+                sums.add(w, per_floor), sum += w;
+                const Lanes bin = (Lanes)(magnitude(w) + base) >> (Limits::digits - 6) & 31;
+                const Lanes bit = (Lanes{} + 1) << bin & (w != 0);
+                again -= (seen & bit) != 0, seen |= bit;
+            });
+            bins = seen, alike = again, of_run += sums.squares, shortfall += sums.shortfall;
+            drift = greater(drift, magnitude(total += sum));
+            largest = greater(largest, sums.largest);
+        }
     };
 
     const Index count;
@@ -98,36 +99,34 @@ class Summariser {
     template <class Lines>
     INLINE void sample(Lines line, Summary& summary) const {
         Vector sum{};
-        Lanes repeats{};
-        for (Index tap = 0; tap < count; tap++) {
-            const Line<Real> own = line(tap);
-            Vector first = magnitude(load(own.first)), last = first, total = first;
-            Line<Real>{own.first + own.step, own.count - 1, own.step}.each([&](Vector w) INLINED {
-                const Vector size = magnitude(w);
-                const Vector gap = lesser(magnitude(size - first), magnitude(size - last));
-                repeats -= gap < size / 2048;  // their terms round alike, as equal ones do
-                total += size, last = size;
-            });
-            sum += total;
-        }
-        const Index sampled = count * line(0).count;
+        for (Index tap = 0; tap < count; tap++)
+            line(tap).each([&](Vector w) INLINED { sum += magnitude(w); });
         summary = Summary{};
-        summary.repeats = __builtin_convertvector(repeats, Vector) / Real(sampled);
-        summary.weights.set_floor(sum, sampled, FLOOR);
+        summary.weights.set_floor(sum, count * line(0).count, FLOOR);
     }
 
-    INLINE void gather(const Tap* taps, Index channels, Summary& summary) const {
+    // Some weights find their bin taken by chance. The mean over the taps is near that share.
+    INLINE void end_run(Tap* taps, Index channels, Summary& summary) const {
+        Lanes alike{};
+        for (Tap* tap = taps; tap < taps + count; tap++) {
+            summary.heaviest = greater(summary.heaviest, tap->of_run);
+            tap->squares += tap->of_run, alike += tap->alike;
+            tap->of_run = Vector{}, tap->alike = Lanes{};
+        }
+        const Real share = Real(min(channels, RECENT) + 6) / 100;
+        const Real chance = share * channels + Real(1.1) * root(Real(channels) / count);
+        const Vector mean = __builtin_convertvector(alike, Vector) / Real(count);
+        summary.alike = greater(summary.alike, mean - chance);
+    }
+
+    INLINE void gather(const Tap* taps, Summary& summary) const {
         Weights& all = summary.weights;
         for (const Tap* tap = taps; tap < taps + count; tap++) {
             const Lanes keeps_nan = all.squares != all.squares;
             all.squares = keeps_nan ? all.squares : greater(all.squares, tap->squares);
-            const Vector shortfall = at_least(tap->shortfall, USUAL_SHORTFALL * channels);
-            all.shortfall += shortfall, summary.dense_shortfall += tap->dense_shortfall;
-            all.tap_shortfall = greater(all.tap_shortfall, shortfall);
-            summary.dense_tap_shortfall =
-                greater(summary.dense_tap_shortfall, tap->dense_shortfall);
-            summary.alike += at_least(tap->alike - (4 + Real(0.2) * channels), 0);
-            summary.drift = greater(summary.drift, tap->drift);
+            all.shortfall += tap->shortfall;
+            all.tap_shortfall = greater(all.tap_shortfall, tap->shortfall);
+            summary.all_squares += tap->squares, summary.drifts += tap->drift * tap->drift;
             summary.recoil = greater(summary.recoil, tap->drift - magnitude(tap->total));
         }
     }

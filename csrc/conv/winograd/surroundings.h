@@ -25,11 +25,6 @@ struct Sizes {
     static Index lane(std::size_t position) { return position % QUADS * 4 + position / QUADS; }
 };
 
-// Whether some cell has many channels that are under 2^-10 of its large ones, or under 2^-14.
-struct Faintness {
-    bool faint, very_faint;
-};
-
 class Surroundings {
   public:
     APART Surroundings(const Plan& plan, const Decomposition& parts, Arena& arena)
@@ -45,7 +40,7 @@ class Surroundings {
     }
 
     void begin(const Box& tile) {
-        target = tile, source = plan.source_of(tile), is_faint = is_very_faint = Lanes{};
+        target = tile, source = plan.source_of(tile), is_faint = false;
         std::fill_n(cells, source.positions() + QUADS, Quad{});
     }
 
@@ -84,13 +79,16 @@ class Surroundings {
     // Returns the sizes for the positions from `first` on, which is a multiple of LANES.
     const Sizes& from(Index first) const { return *(const Sizes*)(cells + first); }
 
-    Faintness faintness() const { return {any(is_faint), any(is_very_faint)}; }
+    // Whether some cell has many channels that are so faint that their terms may be lost.
+    bool has_faint() const { return is_faint; }
 
     Real reach(Index position) const {
         return from(position & -LANES).reach[Sizes::lane(position & (LANES - 1))];
     }
 
   private:
+    static constexpr Real FAINT = 1024 * ROUNDOFF;  // of a cell's large channels
+
     // What a cell counts for, if it lies so far from the start of a position's square.
     struct Weight {
         Vector factors;
@@ -100,8 +98,7 @@ class Surroundings {
     const Plan& plan;
     const Decomposition& parts;
     Weight* weights[AXES];  // a list for each phase of the target and each cell of a square
-    bool weighed = false;
-    Lanes is_faint, is_very_faint;
+    bool weighed = false, is_faint;
     Quad *cells, *spare;
     Box source, target;
 
@@ -111,38 +108,37 @@ class Surroundings {
 
     template <int Count, class Item>
     INLINE void add_cells(const Item* from, Index step, Index channels, Quad* to) {
-        Vector squares[Count] = {}, sums[Count] = {};
+        Vector squares[Count] = {}, sums[Count] = {}, least = splat(Limits::max());
         for (Index at = 0; at < channels; at += LANES) {
             UNROLL for (int i = 0; i < Count; i++) {
                 const Vector size = magnitude(load(from + i * step + at));
                 squares[i] += size * size, sums[i] += size;
+                least = lesser((Vector)((Lanes)size - 1), least);  // a zero turns to NaN: skipped
             }
         }
+        Lanes has_one{};
         UNROLL for (int i = 0; i < Count; i++) {
             const Vector both = folded<2>(merged<1>(squares[i], sums[i]));
             to[i] += Quad{both[0], both[1], both[2], both[3]};
+            has_one |= least * to[i][1] < FAINT * to[i][0];
         }
-        constexpr Real FAINT = SINGLE ? 0x1p-10 : 0x1p-39;
-        const Lanes found = has_many_under<Count>(FAINT, from, step, channels, to);
-        if (!any(found)) return;
-        is_faint |= found;
-        is_very_faint |= has_many_under<Count>(FAINT / 16, from, step, channels, to);
+        if (any(has_one) && !is_faint) is_faint = has_many_faint<Count>(from, step, channels, to);
     }
 
     // A term can be lost only after a large one, so the channels that come later need not be known.
     template <int Count, class Item>
-    static INLINE Lanes has_many_under(Real share, const Item* from, Index step, Index channels,
-                                       const Quad* sums) {
+    static INLINE bool has_many_faint(const Item* from, Index step, Index channels,
+                                      const Quad* sums) {
         Vector limits[Count], counts[4] = {};
-        UNROLL for (int i = 0; i < Count; i++) limits[i] = splat(share * sums[i][0] / sums[i][1]);
+        UNROLL for (int i = 0; i < Count; i++) limits[i] = splat(FAINT * sums[i][0] / sums[i][1]);
         for (Index at = 0; at < channels; at += LANES) {
             UNROLL for (int i = 0; i < Count; i++) {
                 const Vector size = magnitude(load(from + i * step + at));
                 counts[i] += ((size < limits[i]) & (size > 0)) ? splat(1) : 0;
             }
         }
-        const Real many = channels < 64 ? 4 : 8;  // a run of 64 may come in two parts
-        return sums_of_lanes(counts[0], counts[1], counts[2], counts[3]) >= many;
+        const Real many = channels < 64 ? 4 : 8;  // a run of 64 may come in parts
+        return any(sums_of_lanes(counts[0], counts[1], counts[2], counts[3]) >= many);
     }
 
     // Notes which cells are not all zeros, and allows for their squares that have underflowed.
@@ -173,10 +169,13 @@ class Surroundings {
     static Vector factors(const Axis& axis, Index phase, Index cell, Index read) {
         Real gain = 0, is_term = 0;
         for (Index piece = min(read / axis.cells, axis.pieces - 1); piece >= 0; piece--) {
-            const Index point = read - piece * axis.cells, tap = point - cell;
+            const Index point = read - piece * axis.cells;
             if (point >= axis.points) break;
-            gain += axis.transforms->gains.of_cell[cell][point];
-            if (tap >= 0 && tap < axis.taps && axis.tap(phase, piece, tap) >= 0) is_term = 1;
+            for (Index tap = 0; tap < axis.taps; tap++) {
+                if (axis.tap(phase, piece, tap) < 0) continue;
+                gain += axis.transforms->gains.of_cell[tap][cell][point];
+                if (tap == point - cell) is_term = 1;
+            }
         }
         const Real quad[] = {gain, is_term, is_term, is_term};
         Vector all;

@@ -81,22 +81,26 @@ constexpr auto FROM_POINTS = TO_POINTS<Points, Terms, Scaled>.transposed();
 
 // By how much the transforms magnify the products' rounding errors, squared.
 struct Gains {
-    Real of_cell[MOST_POINTS][MOST_POINTS] = {};  // in each result, for each cell of the source
-    Real of_point[MOST_POINTS] = {};              // in any result, for each point of its spectrum
-    Real of_tap = 0;                              // in backward-filter, at the most
+    // For each tap, each result and each cell of the source.
+    Real of_cell[MOST_TAPS][MOST_POINTS][MOST_POINTS] = {};
+    Real of_point[MOST_POINTS] = {};  // in any result, for each point of its spectrum
+    Real of_tap = 0;                  // in backward-filter, at the most
 
     template <class Output, class Filter, class Input>
     constexpr Gains(const Output& output, const Filter& filter, const Input& input) {
         double of_taps[MOST_TAPS] = {};
         for (int point = 0; point < input.ROWS; point++) {
-            double norm = 0, most = 0;
-            for (double entry : filter.at[point]) norm += entry * entry;
+            double most = 0;
             for (double entry : output.at[point])
                 of_point[point] = max<Real>(of_point[point], entry * entry);
             for (int i = 0; i < output.COLUMNS; i++)
                 for (int j = 0; j < input.COLUMNS; j++) {
                     const double both = output.at[point][i] * input.at[point][j];
-                    of_cell[i][j] += both * both * norm, most = max(most, both * both);
+                    most = max(most, both * both);
+                    for (int tap = 0; tap < filter.COLUMNS; tap++) {
+                        const double all = both * filter.at[point][tap];
+                        of_cell[tap][i][j] += all * all;
+                    }
                 }
             for (int tap = 0; tap < filter.COLUMNS; tap++) {
                 of_taps[tap] += filter.at[point][tap] * filter.at[point][tap] * most;

@@ -140,7 +140,9 @@ def test_ordinary_data_is_left_to_winograd(monkeypatch, pass_, stride):
 
 
 @pytest.mark.parametrize("held", ["whole", "panel"])
-@pytest.mark.parametrize(("channels", "taps", "stride"), [(64, 7, 1), (64, 5, 2), (32, 3, 1)])
+@pytest.mark.parametrize(
+    ("channels", "taps", "stride"), [(64, 7, 1), (64, 5, 2), (32, 3, 1), (16, 11, 1)]
+)
 def test_uniform_weights_are_ordinary_data(monkeypatch, channels, taps, stride, held):
     """PyTorch's layers start with such weights, and a search times them."""
     layer = Layer(
@@ -283,3 +285,50 @@ def test_a_gradient_behind_a_relu_and_a_batch_norm_is_left_to_winograd(monkeypat
         candidate = devices.Cpu().backend.build(layer.problem, WINOGRAD.replace("32", "512"))
         results.append(promise.run(devices.Cpu(), layer, candidate, dy.astype("f"), w))
     assert np.mean(results[0] == results[1]) > 0.9
+
+
+def check_square(x_of, w_of, dim, rows, columns, taps=(1, 1, 1), at=0):
+    """Check one square, whose cells and taps are outer products with each channel's size.
+
+    The window of result (at, at) has only the dim channels. Its level changes along the batch.
+    Each filter has its own scale, so each rounds in its own way.
+    """
+    x = np.repeat([np.multiply.outer(x_of, np.outer(rows, columns))], 192, 0)
+    x[..., at : at + 3, at : at + 3] = 0
+    x[:, dim, at : at + 3, at : at + 3] = np.geomspace(1e-2, 30, len(x)).reshape(-1, 1, 1, 1)
+    w = np.multiply.outer(w_of, np.outer(taps, [1, 1, 1])).astype("f")
+    w = np.multiply.outer(np.random.default_rng(0).uniform(1, 2, 128).astype("f"), w)
+    layer, tally = Layer(problem(FORWARD, x.shape, w.shape)), Tally()
+    candidate = devices.Cpu().backend.build(layer.problem, WINOGRAD.replace("32", "16"))
+    tally.check(devices.Cpu(), layer, [candidate], "one square", x.astype("f"), w)
+    assert tally.counts and not tally.violations
+
+
+@pytest.mark.parametrize(("period", "small_x", "small_w"), [(2, 1.78e-4, 0.118), (3, 1.1e-4, 0.13)])
+def test_weights_that_repeat_with_a_period(period, small_x, small_w):
+    """Their terms round the same way, in a sum that then cancels. S has only a few weak weights."""
+    x_of, w_of = np.full(64, small_x), np.resize(small_w * 1.25 ** np.arange(period), 64)
+    x_of[:4], x_of[-4:] = 1, -1
+    w_of[:4] = w_of[-4:] = 0.7, 1.2, 0.85, 1
+    w_of[28:32] = 0.0155
+    check_square(
+        x_of, w_of, slice(28, 32), [0, -1, 1, 1, -1, -1], [0, -1, -1, 1, 1, -1], [1, -1, 1]
+    )
+
+
+def test_terms_that_are_lost_for_their_weights_alone():
+    """They all lie in one run of four, and the source has no faint channels."""
+    x_of, w_of = np.zeros(256), np.resize(0.075 * 1.4 ** np.arange(5), 256)
+    x_of[:64], w_of[:64] = 2**-8, 1.72e-5 * np.resize([1, 1.2, 1.45], 64)
+    x_of[:2], x_of[62:64] = 1, -1
+    w_of[:2] = w_of[62:64] = 0.8, 1.1
+    w_of[:8] += np.arange(8) * 0.001
+    check_square(x_of, w_of, [0], [0, -1, -1, 1, 1, 0], [-1, 1, 0, -1, -1, 0], at=3)
+
+
+@pytest.mark.parametrize("scale", [1, 2**-70])
+def test_few_channels_and_a_window_that_reads_only_the_weakest(scale):
+    """The bound of S is then exact. The squares of the smaller weights underflow."""
+    x_of, w_of = np.full(8, 1.24), 1 + 0.68 * np.arange(8) % 0.7
+    x_of[7], w_of[7] = 0, 0.074
+    check_square(x_of, w_of * scale, [7], [0, 1, 1, -1, -1, 0], [1, 0, 1, -1, -1, 0])
