@@ -51,11 +51,10 @@ class SparseDirect : public Direct<false> {
 
     static bool may_skip_zeros(const Blocking& cut) {
         const Plan& plan = cut.plan;
-        const bool has_whole_vectors = plan.channels % LANES == 0 && cut.width == PANEL_WIDTH &&
-                                       plan.filters % PANEL_WIDTH == 0;
+        const bool is_whole = plan.channels % LANES == 0 && cut.width == PANEL_WIDTH &&
+                              cut.blocks * PANEL_WIDTH == plan.filters;
         const bool repays = plan.channels >= 32 && cut.blocks >= PANELS && volume(plan.tile) >= 24;
-        return plan.frozen && plan.pass == FORWARD && cut.target.adjacent && has_whole_vectors &&
-               repays;
+        return plan.frozen && plan.pass == FORWARD && cut.target.adjacent && is_whole && repays;
     }
 
     Index panel_size() const { return plan.taps() * cut.plane; }

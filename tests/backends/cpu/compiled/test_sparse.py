@@ -1,5 +1,7 @@
 """The zeros that the direct method skips: in backward-filter, and with a frozen filter."""
 
+from random import Random
+
 import numpy as np
 import pytest
 
@@ -46,44 +48,66 @@ def test_sums_keep_the_promise_also_beside_values_that_are_not_finite(name, dtyp
     assert tally.counts and not tally.violations
 
 
-@pytest.mark.parametrize("name", NAMES[:3])
-def test_a_nan_in_dy_reaches_its_own_filter_and_changes_no_bit_of_another(each_build, name):
-    layer = Layer(problem(BACKWARD_FILTER, (2, 24, 20, 21), (64, 24, 3, 3), padding=1))
-    candidate, (x, dy) = devices.Cpu().backend.build(layer.problem, name), operands(layer, "f")
-    skipping = promise.run(devices.Cpu(), layer, candidate, x, dy)
-    dy[:, ::8, 1:-1] = np.nan
-    dense = promise.run(devices.Cpu(), layer, candidate, x, dy)
-    assert np.isnan(dense[::8]).all()
-    dense[::8] = skipping[::8]
-    np.testing.assert_array_equal(skipping, dense)
+def random_layer(draw, pass_):
+    """Counts of channels and filters fall on both sides of a vector, a panel and a chunk."""
+    rank, groups = draw.choice((1, 2, 2, 3)), draw.choice((1, 1, 1, 2))
+    kernel = [draw.choice((1, 1, 2, 3, 3, 7 if rank < 3 else 1)) for _ in range(rank)]
+    if pass_ == BACKWARD_FILTER:
+        kernel[-1] = draw.choice((6, 7, 11) if rank == 1 else (3, 5))
+    dilation = tuple(draw.choice((1, 1, 2)) for _ in kernel)
+    spans = [gap * (taps - 1) for gap, taps in zip(dilation, kernel, strict=True)]
+    sizes = [span + draw.randint(*[(30, 120), (4, 14), (2, 6)][rank - 1]) for span in spans]
+    channels = draw.choice((32, 36, 40, 48, 96, 656 if max(kernel) == 1 else 80))
+    filters = draw.choice((64, 72, 80, 96, 112, 128, 130, 144, 192, 256, 320))
+    return problem(
+        pass_,
+        (draw.randint(1, 2), groups * channels, *sizes),
+        (groups * filters, channels, *kernel),
+        order="NHWC" if pass_ == FORWARD else draw.choice(("NCHW", "NHWC")),
+        padding=draw.choice((0, 1, 3)),
+        stride=draw.choice((1, 1, 2)) if pass_ == FORWARD else 1,
+        dilation=dilation,
+        groups=groups,
+        flip=draw.random() < 0.3,
+    )
 
 
-FROZEN = {
-    "1x1": ((2, 96, 9, 13), (320, 96, 1, 1), {}),
-    "two chunks": ((1, 656, 7, 7), (128, 656, 1, 1), {}),
-    "strided 3x3": ((1, 80, 19, 20), (256, 80, 3, 3), {"padding": 1, "stride": 2}),
-    "groups": ((1, 96, 70), (256, 48, 3), {"groups": 2, "dilation": (2,)}),
-}
-SCHEDULES = ["tile=9999,threads=1x1", "tile=30,threads=2x1", "tile=48,threads=1x2"]
+def random_schedule(draw):
+    tile, threads = draw.choice((30, 96, 9999)), draw.choice(("1x1", "2x1", "1x2", "1x3", "2x2"))
+    return f"native:direct,tile={tile},threads={threads},filter=whole"
 
 
-@pytest.mark.parametrize("name", FROZEN)
-def test_a_frozen_filter_gives_the_bits_of_a_plain_one(each_build, name):
+def run(posed, name, *arrays):
+    cpu = devices.Cpu()
+    return promise.run(cpu, Layer(posed), cpu.backend.build(posed, name), *arrays)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_frozen_filter_gives_the_bits_of_a_plain_one(each_build, seed):
     """A filter that is not frozen takes the dense way."""
-    x, w, options = FROZEN[name]
-    plain = Layer(problem(FORWARD, x, w, order="NHWC", **options))
-    frozen, cpu = Layer(plain.problem._replace(frozen=True)), devices.Cpu()
-    x, w, z = (random(shape, seed=at) for at, shape in enumerate(plain.problem.shapes))
-    x = np.where(x > 0.7, x, 0)
-    x[0, :, :2], x[-1, 3, -1] = 0, np.nan
-    for schedule in SCHEDULES:
-        algorithm = f"native:direct,{schedule},filter=whole"
-        expected, found = (
-            promise.run(cpu, layer, cpu.backend.build(layer.problem, algorithm), x, w, z.copy())
-            for layer in (plain, frozen)
-        )
-        assert 0 < np.isnan(found).mean() < 0.5
-        np.testing.assert_array_equal(found, expected)
+    draw = Random(seed)
+    for posed, name in ((random_layer(draw, FORWARD), random_schedule(draw)) for _ in range(30)):
+        x, w, z = (random(shape, seed=at) for at, shape in enumerate(posed.shapes))
+        x = np.where(x > 0.7, x, 0)
+        x[0, :, :1], x.flat[-1] = 0, np.nan
+        found = run(posed._replace(frozen=True), name, x, w, z.copy())
+        assert np.isnan(found).mean() < 0.5
+        np.testing.assert_array_equal(found, run(posed, name, x, w, z.copy()), f"{name}, {posed}")
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_nan_in_dy_reaches_its_own_filter_and_changes_no_bit_of_another(each_build, seed):
+    """With a NaN in each vector of dy, the gradient takes the dense way."""
+    draw = Random(seed)
+    for _ in range(20):
+        posed, name = random_layer(draw, BACKWARD_FILTER), random_schedule(draw)
+        x, dy = operands(Layer(posed), "f")
+        skipping = run(posed, name, x, dy)
+        dy[:, ::4] = np.nan
+        dense = run(posed, name, x, dy)
+        assert np.isnan(dense[::4]).all() and np.isfinite(skipping).all()
+        dense[::4] = skipping[::4]
+        np.testing.assert_array_equal(skipping, dense, f"{name}, {posed}")
 
 
 @pytest.mark.parametrize("activation", ["relu", "gelu"])
