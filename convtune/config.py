@@ -287,9 +287,8 @@ def origins(block: str) -> dict[str, str]:
     )
 
 
-def given_threads() -> int | None:
-    """Return the setting ``threads``, or else the count of the library whose arrays a call has."""
-    return current().threads or _followed.get()
+# Returns the count of threads of the library whose arrays a call has, if any.
+followed_threads = _followed.get
 
 
 class following:

@@ -44,14 +44,8 @@ def is_plain(values: tuple[Any, ...]) -> bool:
 
     2.0 and True are refused as options, but as keys they would match the integers 2 and 1.
     """
-    if _PLAIN.issuperset(map(type, values)):
-        return True
     for value in values:
-        if type(value) is tuple:
-            for item in value:
-                if type(item) is not int and not is_plain((item,)):
-                    return False
-        elif type(value) not in _PLAIN:
+        if type(value) not in _PLAIN and not (type(value) is tuple and is_plain(value)):
             return False
     return True
 

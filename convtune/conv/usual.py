@@ -8,9 +8,9 @@ from typing import Any
 
 from numpy import empty, ndarray
 
-from convtune import backends, config
+from convtune.backends import cpu_package, host
 from convtune.backends.device import Array
-from convtune.config import Settings
+from convtune.config import Settings, current, followed_threads
 from convtune.conv.arguments import checked_activation, convolution, is_plain
 from convtune.conv.calls import NAMES
 from convtune.conv.plan import BareLaunch, array_plan
@@ -28,12 +28,12 @@ def usual_forward(x: Array, w: Array, bias: Array, options: tuple[Any, ...]) -> 
     """
     if not is_plain(options) or not (bias is None or type(bias) is ndarray):
         return None
-    of_bias = None if bias is None else (bias.shape, bias.strides, bias.dtype)
+    settings, of_bias = current(), None if bias is None else (bias.shape, bias.strides, bias.dtype)
     plan: _Plan = tuner.plans(
         _Plan,
         options,
-        config.current(),
-        backends.cpu_package().thread_count(),
+        settings,
+        settings.threads or followed_threads() or cpu_package().automatic_count(),
         x.shape,
         x.strides,
         x.dtype,
@@ -42,7 +42,14 @@ def usual_forward(x: Array, w: Array, bias: Array, options: tuple[Any, ...]) -> 
         w.dtype,
         of_bias,
     )
-    return plan.forward(x, w, bias)
+    if plan.bare:
+        selection, launcher, shape, dtype = plan.bare
+        if selection.ready:
+            y = empty(shape, dtype)
+            launcher(x, w, y, bias, 0, 1.0, 0.0, 0, 0)
+            selection.count_call()
+            return y
+    return plan.run(x, w, bias)
 
 
 class _Plan:
@@ -52,18 +59,11 @@ class _Plan:
         request = FORWARD, conv, check_layout(layout), None, False, False, *epilogue, NAMES[FORWARD]
         described: Any = [None] * 5  # x, w, bias, z and out
         for at, own in enumerate(filter(None, (arrays[:3], arrays[3:6], arrays[6]))):
-            described[at] = (*own, backends.host(1), True)
-        self._general = array_plan(request, tuple(described), backends.host(threads), settings)
-        self._bare: BareLaunch | None = None
+            described[at] = (*own, host(1), True)
+        self._general = array_plan(request, tuple(described), host(threads), settings)
+        self.bare: BareLaunch | None = None
 
-    def forward(self, x: Array, w: Array, bias: Array) -> Array:
-        if self._bare:
-            selection, launcher, shape, dtype = self._bare
-            if selection.ready:
-                y = empty(shape, dtype)
-                launcher(x, w, y, bias, 0, 1.0, 0.0, 0, 0)
-                selection.count_call()
-                return y
+    def run(self, x: Array, w: Array, bias: Array) -> Array:
         y = self._general.run((x, w, bias, None, None, 1.0, 0.0))
-        self._bare = self._general.bare_launch() if y.size < _SMALL else None
+        self.bare = self._general.bare_launch() if y.size < _SMALL else None
         return y

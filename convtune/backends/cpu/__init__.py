@@ -15,13 +15,13 @@ from convtune.backends.cpu.epilogue import finish_dense, times_slope
 from convtune.backends.cpu.linalg.compiled import CompiledAlgebra
 from convtune.backends.cpu.onednn.library import load
 from convtune.backends.cpu.pointers import LINE, address, aligned_empty
-from convtune.backends.cpu.threads import thread_count
+from convtune.backends.cpu.threads import automatic_count, thread_count
 from convtune.backends.device import Array, Operands
 from convtune.core.dtypes import compute_dtype, epilogue_dtype
 from convtune.core.problem import Epilogue, Problem, Shape
 from convtune.core.units import format_size
 
-__all__ = ["CpuBackend", "thread_count"]
+__all__ = ["CpuBackend", "automatic_count", "thread_count"]
 
 # Elementwise work takes this many elements at a time, so that its temporaries stay small.
 _CHUNK = 2**16

@@ -25,7 +25,7 @@ _THREADED_BY_BLAS = 8192
 
 def thread_count() -> int:
     """Return how many threads a call may use if the current thread makes it now."""
-    return config.given_threads() or automatic_count()
+    return config.current().threads or config.followed_threads() or automatic_count()
 
 
 def automatic_count() -> int:
