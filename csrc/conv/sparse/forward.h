@@ -82,14 +82,13 @@ class SparseDirect : public Direct<false> {
         const Real* panel = first + chunk * panel_size();
         const Index length = min(cut.chunk, plan.channels - chunk * cut.chunk);
         const bool is_last = chunk == cut.chunks - 1;
-        ahead.begin_product(products(plan) * length * targets.count * box.positions(), {});
         const Output result = output.from(cut.target.offset(box.start) + targets.first,
                                           targets.first);
         const Product product{patch.data + chunk * cut.chunk, panel,
                               result.term(chunk == 0, is_last), phases->rows, phases->row_count,
                               phases->taps, phases->tap_count, length, 1, cut.width, targets.count};
         const Real* following = is_last ? first + PANELS * block_size() : panel + panel_size();
-        SparseProduct(product, block_size(), sums, ahead).run(following);
+        SparseProduct(product, block_size(), sums).run(following);
     }
 };
 

@@ -15,8 +15,8 @@ class SparseProduct {
     static_assert(STEP <= 64, "each has a bit");
 
     // The panels lie `panel_step` apart. `sums` has room for WIDTH numbers in each row.
-    SparseProduct(const Product& p, Index panel_step, Real* sums, Ahead& ahead)
-        : p(p), panel_step(panel_step), sums(sums), ahead(ahead) {}
+    SparseProduct(const Product& p, Index panel_step, Real* sums)
+        : p(p), panel_step(panel_step), sums(sums) {}
 
     // Returns a bit for each of up to STEP values, which is set unless the value is zero.
     static INLINE std::uint64_t nonzeros(const Real* values, Index count) {
@@ -42,7 +42,6 @@ class SparseProduct {
     const Product& p;
     const Index panel_step;
     Real* const sums;
-    Ahead& ahead;
 
     // Takes `count` channels of each row, and meanwhile fetches the next step's weights.
     INLINE void step(Segment part, Index count, bool is_first, bool is_last,
@@ -56,7 +55,8 @@ class SparseProduct {
         for (const Row *row = p.rows, *end = row + p.row_count; row < end; row++, kept += WIDTH) {
             const std::uint64_t bits = next;
             if (row + 1 < end) next = nonzeros(p.a + row[1].a + part.a, count);
-            coming = fetch(coming, min(coming + pace, all_fetched), count);
+            for (const Real* stop = min(coming + pace, all_fetched); coming < stop; coming += LINE)
+                UNROLL for (Index i = 0; i < PANELS; i++) prefetch(coming + i * panel_step);
             Vector totals[1][VECTORS];
             UNROLL for (Index v = 0; v < VECTORS; v++)
                 totals[0][v] = is_first ? Vector{} : load(kept + v * LANES);
@@ -77,17 +77,5 @@ class SparseProduct {
                 totals[v] += values[channel] * load(weights + v % MOST_VECTORS * LANES);
             }
         }
-    }
-
-    // Fetches some weights of each panel, and a row's share of the next tile.
-    INLINE const Real* fetch(const Real* weights, const Real* end, Index channels) const {
-        for (; weights < end; weights += LINE) {
-            UNROLL for (Index i = 0; i < PANELS; i++) prefetch(weights + i * panel_step);
-        }
-        if (ahead.idle()) return weights;
-        const Index steps = ceil_div(channels * PANELS, 6);  // that a dense product would take
-        const Fetch tile = ahead.take(steps);
-        for (Index at = 0; at < steps * tile.step; at += LINE) prefetch(tile.at + at);
-        return weights;
     }
 };
