@@ -55,11 +55,14 @@ inline bool saves_enough(const Task& task, Cells cells) {
 // Squares of 2 serve where few positions share the cost of the filter's spectra, and where those
 // of 4 would fail backward-filter's check. Squares of 6 round so much that, on a network's
 // activations, their check fails too often to save time. Oblong squares gain too little.
+// A search finds a frozen filter in the cache, but a network must fetch it. For very few positions,
+// fetching the spectra of squares of 4 takes as long as a plain sum.
 PLANNING inline double likely_seconds(const Task& task, Cells cells) {
     const double lattices = 1.0 * task.dilation[1] * task.dilation[2] * task.dilation[3];
     const bool small_serve = volume(task.output) <= 2048 * lattices || task.pass == BACKWARD_FILTER;
     const Index side = cells[2] == cells[3] ? cells[3] : 0;
-    const bool is_likely = side == 4 || (side == 2 && small_serve);
+    const bool large_serve = !task.frozen || volume(task.target_shape()) > 64;
+    const bool is_likely = (side == 4 && large_serve) || (side == 2 && small_serve);
     if (!is_likely || !applies(task, cells) || !saves_enough(task, cells))
         return Limits::infinity();
     Plan plan{task, {{1, 1}, fitting_tile(task, cells), true}};
