@@ -18,13 +18,14 @@ from convtune.core.problem import DEFAULT_SLOPE, FORWARD
 from convtune.core.strides import check_layout
 from convtune.tuning.tuner import tuner
 
-_SMALL = 2**14  # elements of a result. Beside a larger one's work, the general launch costs nothing
+# A result with this many elements takes the general launch, which aligns it to a cache line.
+_LARGE = 2**14
 
 
 def usual_forward(x: Array, w: Array, bias: Array, options: tuple[Any, ...]) -> Array | None:
-    """``options`` are padding, stride, dilation, groups, mode, layout and activation.
+    """Return the result, or None if the call is not a usual one after all.
 
-    Return None if the call is not a usual one after all.
+    ``options`` are padding, stride, dilation, groups, mode, layout and activation.
     """
     if not is_plain(options) or not (bias is None or type(bias) is ndarray):
         return None
@@ -42,17 +43,19 @@ def usual_forward(x: Array, w: Array, bias: Array, options: tuple[Any, ...]) -> 
         w.dtype,
         of_bias,
     )
-    if plan.bare:
-        selection, launcher, shape, dtype = plan.bare
+    if bare := plan.bare:  # read it once, since another thread may clear it
+        selection, launcher, shape, dtype = bare
         if selection.ready:
             y = empty(shape, dtype)
-            launcher(x, w, y, bias, 0, 1.0, 0.0, 0, 0)
+            launcher(x, w, y, bias, 0, 1.0, 0.0, 0, 0)  # z, alpha, beta, workspace and stream
             selection.count_call()
             return y
     return plan.run(x, w, bias)
 
 
 class _Plan:
+    """The general plan, and in ``bare`` the launch of its last choice, where that suffices."""
+
     def __init__(self, options: Any, settings: Settings, threads: int, *arrays: Any) -> None:
         *geometry, layout, activation = options
         conv, epilogue = convolution(None, *geometry), checked_activation(activation, DEFAULT_SLOPE)
@@ -65,5 +68,5 @@ class _Plan:
 
     def run(self, x: Array, w: Array, bias: Array) -> Array:
         y = self._general.run((x, w, bias, None, None, 1.0, 0.0))
-        self.bare = self._general.bare_launch() if y.size < _SMALL else None
+        self.bare = self._general.bare_launch() if y.size < _LARGE else None
         return y

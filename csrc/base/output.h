@@ -61,7 +61,9 @@ struct Destination {
         };
         if (scales) each([&](Vector& sum, int, int v) INLINED { sum *= read(scales, v); });
         if (bias)
-            each([&](Vector& sum, int, int v) INLINED { sum = alpha * sum + read(bias, v); });
+            each([&](Vector& sum, int, int v) INLINED {
+                sum = multiply_add(splat(alpha), sum, read(bias, v));
+            });
         else if (alpha != 1)
             each([&](Vector& sum, int, int) INLINED { sum *= alpha; });
         if (z)

@@ -95,7 +95,7 @@ inline PyObject* bind_call(PyObject* self, PyObject* const* given, Py_ssize_t co
 
 // Given no workspace, it allocates one.
 inline PyObject* launch(PyObject* self, PyObject* const* given, Py_ssize_t count) {
-    constexpr double BRIEF = 1e-5;  // seconds, which no other thread could use to any gain
+    constexpr double BRIEF = 1e-5;  // seconds. A shorter call is not worth releasing the GIL for
     const Plan& plan = inside<Plan>(self);
     Arguments call{};
     if (!read_call(plan, given, count, call)) return nullptr;

@@ -20,6 +20,9 @@ INLINE __m256 lesser(__m256 a, __m256 b) { return _mm256_min_ps(a, b); }
 INLINE __m256d greater(__m256d a, __m256d b) { return _mm256_max_pd(a, b); }
 INLINE __m256d lesser(__m256d a, __m256d b) { return _mm256_min_pd(a, b); }
 
+INLINE __m256 multiply_add(__m256 a, __m256 b, __m256 c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE __m256d multiply_add(__m256d a, __m256d b, __m256d c) { return _mm256_fmadd_pd(a, b, c); }
+
 using Mask = __m256i;
 
 INLINE Mask first_lanes(Index count) {

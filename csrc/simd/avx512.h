@@ -29,6 +29,8 @@ INLINE __m512 lesser(__m512 a, __m512 b) { return _mm512_min_ps(a, b); }
 INLINE __m512d greater(__m512d a, __m512d b) { return _mm512_max_pd(a, b); }
 INLINE __m512d lesser(__m512d a, __m512d b) { return _mm512_min_pd(a, b); }
 
+INLINE Vector multiply_add(Vector a, Vector b, Vector c) { return a * b + c; }
+
 using Mask = __mmask16;
 
 INLINE Mask first_lanes(Index count) { return (1u << count * (sizeof(Real) / 4)) - 1; }

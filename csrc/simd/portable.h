@@ -38,6 +38,8 @@ INLINE Vector root(Vector value) {
 INLINE Vector greater(Vector a, Vector b) { return a > b ? a : b; }
 INLINE Vector lesser(Vector a, Vector b) { return a < b ? a : b; }
 
+INLINE Vector multiply_add(Vector a, Vector b, Vector c) { return a * b + c; }
+
 struct Mask {
     Index count;
 };

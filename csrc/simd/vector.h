@@ -5,6 +5,8 @@
 //   bits_of(lanes)           a bit for each lane of 32 bits that is set; only on x86
 //   root(v), permuted(v, order of its 32-bit words)
 //   greater(a, b), lesser(a, b)   they return b if either is NaN
+//   multiply_add(a, b, c)    a * b + c. AVX2 names the fused instruction: its partial load is a
+//                            branch, across which the compiler would round twice
 //   load(from, count), store(to, v, count), masked(from, first_lanes(count))
 //                            they touch only `count` elements, and the other lanes load as zeros
 #pragma once

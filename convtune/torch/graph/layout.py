@@ -119,6 +119,7 @@ def order_of(value: Tensor) -> Shape:
 
 def in_order(tensor: Tensor, order: Shape) -> Tensor:
     """Return a dense tensor whose axes lie in memory in this order, copied only if it must be."""
+    # A subclass may have symbolic sizes, and under vmap the strides are not the memory's.
     has_sizes = type(tensor) is Tensor and not torch_internals.transform_is_active()
     if has_sizes and tensor.stride() == _strides(tensor.shape, order):
         return tensor

@@ -1,5 +1,6 @@
 // The method "direct", with a second way through a frozen forward pass: in a tile that has many
-// zeros, as after a ReLU, it skips them. A search times dense data, so each tile decides.
+// zeros, as after a ReLU, it skips them. The tuner times only dense data and cannot make this
+// choice, so each tile makes it at run time, from its own values.
 #pragma once
 
 #include "conv/direct.h"
@@ -14,8 +15,8 @@ class SparseDirect : public Direct<false> {
     // The blocks that should stay together when threads share them out.
     static Index blocks_at_once(const Blocking& cut) { return may_skip_zeros(cut) ? PANELS : 1; }
 
-    // A zero must not hide a weight that is not finite. So the spare vector behind a frozen
-    // panel's first plane holds the sum of its weights times zero.
+    // Zero times an infinity or a NaN is NaN, so such a weight rules out skipping. To mark it, the
+    // spare vector behind a frozen panel's first plane holds the sum of its weights times zero.
     APART void pack(const Element* w, FilterPart part, Real* panel) {
         Direct::pack(w, part, panel);
         if (!plan.frozen || cut.chunk < LANES) return;
@@ -60,7 +61,7 @@ class SparseDirect : public Direct<false> {
     Index panel_size() const { return plan.taps() * cut.plane; }
     Index block_size() const { return cut.chunks * panel_size(); }
 
-    // Looks at the middle tap of some rows.
+    // Judges by a sample: the channels under the middle tap, at some of the tile's positions.
     bool has_many_zeros() const {
         const Real* middle = patch.data + phases->taps[phases->tap_count / 2].a;
         Index found = 0, looked = 0;

@@ -133,6 +133,7 @@ class SparseGradient {
         counts[channel] = next - list, has_lists = true;
     }
 
+    // Sets the zeros around dy and each tap's distance, unless the last tile had the same size.
     APART void lay_out() {
         if (std::equal(box.size, box.size + AXES, laid_out)) return;
         std::copy_n(box.size, AXES, laid_out);

@@ -1,8 +1,9 @@
 // The product of conv/product.h for a source with many zeros, which it skips.
 //
-// Each row has its own zeros, so a block is one row, and several panels wide. Every multiplication
-// then loads its weights, which must be in L1: all rows take a few channels before the next few.
-// The terms are added in the dense product's order, so the result has the same bits.
+// A row is a position of the result. Each has its own zeros, so the registers hold one row's sums,
+// several panels wide. Every multiplication then loads its weights, which must be in L1: all rows
+// take a few channels before the next few. The terms are added in the dense product's order, so the
+// result has the same bits, except for the sign of a sum that underflows to zero.
 #pragma once
 
 #include "base/transfer.h"
@@ -50,7 +51,8 @@ class SparseProduct {
         UNROLL for (Index i = 0; i < PANELS; i++) panels[i] = pinned(p.b + part.b + i * panel_step);
         const Index pace = ceil_div(STEP * PANEL_WIDTH / LINE, p.row_count) * LINE;
         Real* kept = sums;
-        // A row's end is hard to predict. With its bits at hand, the next row starts at once.
+        // The CPU mispredicts where a row's terms end. It recovers sooner if the next row's bits
+        // are at hand, so they are found one row ahead.
         std::uint64_t next = nonzeros(p.a + p.rows->a + part.a, count);
         for (const Row *row = p.rows, *end = row + p.row_count; row < end; row++, kept += WIDTH) {
             const std::uint64_t bits = next;

@@ -7,7 +7,7 @@
 #include "conv/tiled/schedules.h"
 #include "conv/tiled/work.h"
 
-// Whether a Kernel has what sparse/forward.h adds.
+// Whether a Kernel has `blocks_at_once` and `convolve_sparsely`, as in sparse/forward.h.
 template <class Kernel>
 constexpr bool SKIPS_ZEROS = false;
 

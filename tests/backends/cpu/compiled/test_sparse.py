@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import convtune as ct
-from convtune.core.problem import BACKWARD_FILTER, FORWARD
+from convtune.backends.device import Operands
+from convtune.core.problem import BACKWARD_FILTER, FORWARD, Epilogue
 from tests import devices, promise
 from tests.backends.cpu.support import needs_kernels
 from tests.promise import Layer, Tally
@@ -93,6 +94,23 @@ def test_a_frozen_filter_gives_the_bits_of_a_plain_one(each_build, seed):
         found = run(posed._replace(frozen=True), name, x, w, z.copy())
         assert np.isnan(found).mean() < 0.5
         np.testing.assert_array_equal(found, run(posed, name, x, w, z.copy()), f"{name}, {posed}")
+
+
+@pytest.mark.parametrize("alpha", [1.0, 1.3, random((128,))], ids=["one", "number", "scales"])
+@pytest.mark.parametrize("bias", [None, random((128,), seed=1)], ids=["no bias", "bias"])
+@pytest.mark.parametrize("beta", [0.0, 0.7])
+def test_every_epilogue_rounds_as_after_a_dense_sum(each_build, alpha, bias, beta):
+    """The compiler decides in each kernel which products it fuses with an addition."""
+    x, w = np.maximum(random((1, 5, 7, 528)) - 1, 0), random((128, 1, 1, 528), seed=2)
+    z, scales = random((1, 5, 7, 128), seed=3) if beta else None, np.ndim(alpha) > 0
+    epilogue = Epilogue(not scales and alpha != 1, beta != 0, bias is not None, scales=scales)
+    posed = problem(FORWARD, (1, 528, 5, 7), (128, 528, 1, 1), order="NHWC", epilogue=epilogue)
+    results = np.empty((2, 1, 5, 7, 128), "f")
+    for frozen, y in zip((False, True), results, strict=True):
+        built = devices.Cpu().backend.build(posed._replace(frozen=frozen), NAMES[1])
+        operands = Operands(x, built.pack(w), y, bias, z, alpha, beta)
+        built.run(operands, np.empty(built.workspace, np.uint8))
+    np.testing.assert_array_equal(*results)
 
 
 @pytest.mark.parametrize("seed", range(2))
