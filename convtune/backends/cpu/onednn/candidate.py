@@ -338,7 +338,7 @@ class _Bindings:
     def __init__(self, library: Library, *stages: list[_Step]) -> None:
         self._library = library
         self._stream = library.new("stream", "stream_create", library.engine, _IN_ORDER_STREAM)
-        self._memories: list[object] = []
+        self._kept: list[Owned] = []  # all objects whose addresses a run uses
         self.before, self.each, self.after = (list(map(self._bind, steps)) for steps in stages)
 
     def _bind(self, step: _Step) -> "_Bound":
@@ -347,10 +347,12 @@ class _Bindings:
             memory = library.new(
                 "memory", "memory_create", step.operation.layout(role), library.engine, None
             )
-            self._memories.append(memory)
+            self._kept.append(memory)
             arguments.append(Argument(role, memory.pointer))
             places.append((memory.pointer, *place))
-        return step.operation.primitive.pointer, (Argument * len(arguments))(*arguments), places
+        # If two threads make the primitive at once, the operation keeps only the second one's.
+        self._kept.append(primitive := step.operation.primitive)
+        return primitive.pointer, (Argument * len(arguments))(*arguments), places
 
     def run(self, steps: "list[_Bound]", bases: tuple[int, ...], part: int) -> None:
         library, stream = self._library, self._stream.pointer

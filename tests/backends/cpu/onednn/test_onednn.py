@@ -1,5 +1,7 @@
 """oneDNN's candidates, beyond what every candidate is tested for."""
 
+import weakref
+
 import numpy as np
 import pytest
 
@@ -11,9 +13,10 @@ from convtune.backends.cpu.onednn.candidate import Parameters
 from convtune.backends.cpu.threads import openmp
 from convtune.backends.device import Operands
 from convtune.core.problem import ACTIVATIONS, PASSES
+from convtune.tuning.verify.trial import Trial
 from tests.devices import Cpu
 from tests.reference import Geometry
-from tests.support import Case, assert_close, python, random_case
+from tests.support import Case, assert_close, problem, python, random_case
 
 pytestmark = pytest.mark.skipif(library.load() is None, reason="needs oneDNN: the extra cpu")
 
@@ -194,3 +197,15 @@ def test_its_own_bfloat16_competes_where_the_cpu_has_matrix_units(monkeypatch, p
     assert_close(case.run(Cpu(), name)[1], case.expected())
     with pytest.raises(ct.ArgumentError, match="does not take float32"):
         case._replace(dtype="float32").run(Cpu(), name)
+
+
+def test_a_run_keeps_a_primitive_that_another_thread_replaces():
+    """From Python 3.12, threads that meet in a cached property each compute it."""
+    posed = problem("forward", (1, 8, 9, 9), (8, 8, 3, 3))
+    offered = backends.host().candidates(posed, "exhaustive", 2**30)
+    candidate = next(each for each in offered if each.name.startswith("onednn:"))
+    trial = Trial(backends.host(), posed, candidate.workspace)
+    assert trial.fault(candidate) is None
+    used = [weakref.ref(vars(step.operation).pop("primitive")) for step in candidate.each]
+    assert used and all(primitive() is not None for primitive in used)
+    assert trial.fault(candidate) is None
