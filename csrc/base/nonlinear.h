@@ -68,8 +68,7 @@ INLINE Vector normal_distribution(Vector x) {
         0.04663046448994822,     0.096784350185551139,    0.1519741604929727,
         0.18882128260393788};
     Vector t = 4 / (4 + magnitude(x));
-    Vector centred = 2 * t - 1;
-    Vector fit = SINGLE ? polynomial(centred, FOR_FLOAT) : polynomial(centred, FOR_DOUBLE);
+    Vector fit = SINGLE ? polynomial(2 * t - 1, FOR_FLOAT) : polynomial(2 * t - 1, FOR_DOUBLE);
     Vector tail = Exponential(x * x * Real(-0.5)).value() * (t * fit);
     return x < 0 ? tail : 1 - tail;
 }
@@ -81,15 +80,15 @@ struct Runs {
 
     template <class Change>
     INLINE void replace(Change change) const {
-        const Index whole = length / LANES * LANES, rest = length - whole, pitch = step;
+        const Index size = length, pitch = step;  // copies, which the compiler keeps in registers
         for (Real *run = data, *end = data + count * pitch; run < end; run += pitch) {
             Index at = 0;
-            for (; at + 2 * LANES <= whole; at += 2 * LANES) {
+            for (; at + 2 * LANES <= size; at += 2 * LANES) {
                 const Vector a = change(load(run + at)), b = change(load(run + at + LANES));
                 store(run + at, a), store(run + at + LANES, b);
             }
-            for (; at < whole + rest; at += LANES) {
-                Index lanes = min(LANES, whole + rest - at);
+            for (; at < size; at += LANES) {
+                Index lanes = min(LANES, size - at);
                 store(run + at, change(load(run + at, lanes)), lanes);
             }
         }

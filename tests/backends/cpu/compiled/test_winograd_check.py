@@ -261,7 +261,7 @@ def test_a_window_that_reads_only_weights_at_the_floor():
     w_of[:4] = w_of[-4:] = rng.uniform(0.6, 1.4, 4)
     is_weak = np.arange(64) // 4 == 7
     w_of[is_weak] = 0.14 * w_of[:8].mean()
-    rng.choice(3)
+    rng.choice(3)  # this keeps the later draws at the values that provoke the error
     turns = rng.uniform(0, np.pi, (2, 16, 1, 1, 1, 1))
     waves = np.cos(turns[0] * rows + turns[1] * columns) * x_of[:, None, None] * rng.uniform(1, 2)
     levels = np.geomspace(0.002, 0.5, 12).reshape(12, 1, 1, 1) * is_weak[:, None, None]
