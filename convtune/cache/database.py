@@ -136,15 +136,32 @@ class Database:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         return self._alone(lambda: self._transaction(change, wait), wait)
 
-    def stamp(self) -> tuple[int, ...]:
-        """Return a value that changes when the file is written. It is much cheaper than a query."""
+    def last_write(self) -> tuple[int, int, int]:
+        """Return the file's inode, size and time of change, or zeros if there is no file."""
         try:
             status = os.stat(self._name)
         except OSError:
-            return ()
+            return 0, 0, 0
+        return status.st_ino, status.st_size, status.st_mtime_ns
+
+    def stamp(self) -> tuple[int, ...]:
+        """Return a value that changes when the file is written. It is much cheaper than a query."""
+        inode, size, changed = self.last_write()
         # Two writes within one tick of a coarse clock look alike, so change again after the tick.
-        is_recent = abs(time.time() - status.st_mtime) < _COARSEST_TICK
-        return status.st_ino, status.st_size, status.st_mtime_ns, is_recent
+        return inode, size, changed, abs(time.time() - changed / 1e9) < _COARSEST_TICK
+
+    def in_turn(self, operation: Callable[["Database", float], _T], wait: float) -> _T:
+        """Return ``operation(self, wait)``. A wait counts only if nobody wrote during it.
+
+        On a slow disk, many processes that each hold the lock briefly can outlast any fixed wait.
+        """
+        while True:
+            before = self.last_write()
+            try:
+                return operation(self, wait)
+            except BusyError:
+                if self.last_write() == before:
+                    raise
 
     def remove(self, keys: list[str] | None, wait: float) -> list[str]:
         """Remove some rows, or all for None, and return their keys. Nothing is created."""

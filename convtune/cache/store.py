@@ -21,7 +21,7 @@ from convtune.errors import CacheError, CacheWarning
 if TYPE_CHECKING:
     from convtune.cache.database import Database, Table
 
-LOCK_WAIT = 5.0  # seconds
+LOCK_WAIT = 5.0  # seconds, in which no other process finishes a write
 UPKEEP_WAIT = 30.0  # seconds, for an import or the like, which fails if the wait runs out
 _SHORT_WAIT = 0.02
 _PAUSE = 0.05  # between two tries to write
@@ -219,10 +219,10 @@ class Store:
         wait = UPKEEP_WAIT if strict else _SHORT_WAIT if self._troubled else LOCK_WAIT
         try:
             try:
-                result = operation(self._database, wait)
+                result = self._database.in_turn(operation, wait)
             except RuinedError as error:
                 self._warn(f"was damaged ({error})")
-                result = operation(self._database, wait)
+                result = self._database.in_turn(operation, wait)
         except OSError as error:
             if strict:
                 raise CacheError(f"the cache {self.place} cannot be {action}: {error}") from error

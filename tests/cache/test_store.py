@@ -7,6 +7,8 @@ import sqlite3
 import subprocess
 import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 from hypothesis import given
@@ -14,6 +16,7 @@ from sqlitedict import SqliteDict
 
 import convtune as ct
 from convtune.cache import codec, store
+from convtune.cache.database import BusyError, Database
 from convtune.cache.entry import Rejection, merge
 from convtune.cache.store import Store
 from tests.cache.drawn import entries, entry
@@ -160,12 +163,33 @@ def test_a_held_lock_costs_one_bounded_wait_and_loses_nothing(cache_dir, restart
     assert {source(width) for width in (7, 8, 9, 10)} == {"cache"}
 
 
+@pytest.mark.parametrize("action", ["read", "write"])
+def test_a_wait_goes_on_while_others_finish_their_writes(cache_dir, monkeypatch, action):
+    old, new, honest = entry("old", "a"), entry("new", "a"), getattr(Database, action)
+    Store(cache_dir).put(old)
+    rivals = list("abcde")
+
+    def overtaken(database, work, wait):
+        if not rivals:
+            return honest(database, work, wait)
+        with closing(sqlite3.connect(database.path)) as rival, rival:
+            rival.execute("INSERT INTO entries VALUES (?, zeroblob(9999))", [rivals.pop()])
+        raise BusyError("database is locked")
+
+    monkeypatch.setattr(store, "LOCK_WAIT", 0)  # so each rival costs a whole wait
+    monkeypatch.setattr(Database, action, overtaken)
+    cache = Store(cache_dir)
+    assert (cache.get(old.key), cache.put(new), rivals) == (old, new, [])
+    assert Store(cache_dir).get(new.key) == new
+
+
 WRITER = """
-    import itertools, pathlib, warnings
+    import pathlib, warnings
+    from convtune.cache import store
     from convtune.cache.entry import Entry, Rejection, Search
-    from convtune.cache.store import Store
     warnings.simplefilter("error")
-    cache, me, count = Store(pathlib.Path(sys.argv[1])), sys.argv[2], int(sys.argv[3])
+    store.LOCK_WAIT = 600  # a busy machine may stall the writer that has the lock
+    cache, me, count = store.Store(pathlib.Path(sys.argv[1])), sys.argv[2], int(sys.argv[3])
     print("ready", flush=True)
     input()
     for number in range(count):
@@ -181,18 +205,23 @@ WRITER = """
 def test_racing_writers_lose_nothing_that_was_finished(cache_dir):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     writers = [
-        subprocess.Popen(python_command(WRITER, cache_dir, n, 1000 if n < 3 else 12), **pipes)
+        subprocess.Popen(python_command(WRITER, cache_dir, n, 10**9 if n < 3 else 12), **pipes)
         for n in range(8)
     ]
     for writer in writers:
         writer.stdout.readline()
     for writer in writers:
         print(file=writer.stdin, flush=True)
-    finished = []
-    for number, doomed in enumerate(writers[:3]):
-        finished.append(doomed.stdout.readline().strip())
+
+    def kill(number):
+        """Each dies soon after its own first entry, and so keeps no other from the lock."""
+        first = writers[number].stdout.readline().strip()
         time.sleep(0.003 * number)
-        doomed.send_signal(signal.SIGKILL)
+        writers[number].kill()
+        return first
+
+    with ThreadPoolExecutor(3) as killers:
+        finished = list(killers.map(kill, range(3)))
     for writer in writers:
         with writer:
             finished += writer.stdout.read().split()
