@@ -1,20 +1,25 @@
 import ctypes
 import os
+import random
+import sys
 from collections import Counter
 from contextlib import suppress
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import convtune as ct
 from convtune import backends, config
 from convtune.backends.cuda.cudnn.binding import load_library
-from convtune.cache import tiers
+from convtune.cache import shared, store, tiers
 from convtune.core import notices
-from convtune.tuning import run_queue
+from convtune.tuning import announcements, run_queue
 from convtune.tuning.tuner import tuner
 from tests import devices, engines
 from tests.emulation.kernels import COMPILER
 from tests.places import lending, place, torch_gpu  # noqa: F401
+from tests.support import NEVER
 
 with suppress(ModuleNotFoundError):  # the tests marked gpu run without it
     import hypothesis
@@ -115,6 +120,18 @@ def cache_dir(tmp_path, monkeypatch):
     _restart()
     yield folder
     _restart()
+
+
+@pytest.fixture(autouse=True)
+def nothing_by_chance(monkeypatch):
+    """A slow disk or a stall runs out no wait and brings no notice, and all draws repeat."""
+    monkeypatch.setattr(store, "LOCK_WAIT", NEVER)
+    monkeypatch.setattr(shared, "SOURCE_WAIT", NEVER)
+    monkeypatch.setattr(announcements, "time", SimpleNamespace(monotonic=float))
+    random.seed(0)
+    np.random.seed(0)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(0)
 
 
 @pytest.fixture

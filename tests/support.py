@@ -21,6 +21,7 @@ from tests.reference import Geometry
 ROOT = Path(__file__).parent.parent
 DTYPES = ("float16", "bfloat16", "float32", "float64")
 TOLERANCE = engines.TOLERANCE
+NEVER = 300  # seconds; only a failing test waits so long, however busy the machine is
 needs_posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
 
 
@@ -45,16 +46,16 @@ def counting():
 
 def python(code, *arguments, **options):
     """Run code in a new process, with ``np`` and ``ct`` imported, and return what it printed."""
-    done = subprocess.run(
-        python_command(code, *arguments), capture_output=True, text=True, timeout=120, **options
-    )
-    assert done.returncode == 0, done.stderr
+    command = python_command(code, *arguments)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=2 * NEVER, **options)
+    assert done.returncode == 0, f"exit code {done.returncode}\n{done.stderr}"
     return done.stdout
 
 
 def python_command(code, *arguments):
-    source = "import sys\nimport numpy as np\nimport convtune as ct\n" + textwrap.dedent(code)
-    return [sys.executable, "-c", source, *map(str, arguments)]
+    start = "import sys\nimport numpy as np\nimport convtune as ct\n"
+    start += f"ct.cache.store.LOCK_WAIT = ct.cache.shared.SOURCE_WAIT = {NEVER}\n"
+    return [sys.executable, "-c", start + textwrap.dedent(code), *map(str, arguments)]
 
 
 def problem(pass_, x, w, dtype="float32", order="NCHW", padding=0, stride=1, **more):

@@ -27,12 +27,14 @@ def anchors(page):
 def test_the_examples_run(page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL)
     code = "\n".join(block for block in blocks if "torchao" not in block or find_spec("torchao"))
+    seeds = "np.random.seed(0)\n"
     if "import torch" in code:
         pytest.importorskip("torch")
+        seeds += "import torch; torch.manual_seed(0)\n"
     if "import jax" in code and find_spec("jax") is None:
         pytest.skip("needs JAX")
     # In a namespace of its own, so that a page must import what it uses.
-    python("exec(sys.argv[1], {})", code, cwd=tmp_path)
+    python(seeds + "exec(sys.argv[1], {})", code, cwd=tmp_path)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)

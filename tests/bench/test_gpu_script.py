@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import signal
 import subprocess
 import sys
 import textwrap
@@ -16,7 +15,7 @@ import pytest
 from bench import OUT_OF_TIME, gpu
 from bench.gpu import Step
 from tests.required import hidden_modules, run_with_required_only
-from tests.support import ROOT
+from tests.support import NEVER, ROOT
 
 
 @pytest.fixture
@@ -51,22 +50,40 @@ def test_it_goes_on_after_a_failure_and_keeps_few_files(run_all, tmp_path):
     assert set(run_all(todo, 0).values()) == {"not run"}
 
 
-def test_a_step_is_interrupted_and_then_killed_with_its_children(run_all, tmp_path, monkeypatch):
-    code = """
-        signal.signal(signal.SIGINT, lambda *_: os.write(1, b"interrupted "))
-        if child := os.fork():
-            os.write(1, b"%d " % child)
-        time.sleep(99)
-    """
-    monkeypatch.setattr(gpu, "GRACE", 0.7)
-    assert run_all([step_of(tmp_path, "stubborn", code)], 2.2) == {"stubborn": "out of time"}
-    child, *words = (tmp_path / "out" / "log.txt").read_text().splitlines()[-1].split()
-    assert words == ["interrupted"] * 2
-    for _ in range(500):
-        if not is_running(child):
-            break
+def wait_until(holds):
+    deadline = time.monotonic() + NEVER
+    while not holds():
+        assert time.monotonic() < deadline
         time.sleep(0.01)
-    assert not is_running(child)
+
+
+def test_a_step_is_interrupted_and_then_killed_with_its_children(run_all, tmp_path, monkeypatch):
+    code = f"""
+        signal.signal(signal.SIGINT, lambda *_: os.write(1, b"interrupted "))
+        if not os.fork():
+            os.write(1, b"%d " % os.getpid())
+        for _ in range({400 * NEVER}):
+            time.sleep(0.01)
+    """
+    waits, wait = [], subprocess.Popen.wait
+
+    def words():
+        return (tmp_path / "out" / "log.txt").read_text().rpartition("\n")[2].split()
+
+    def timed_out(process, seconds):
+        """Let the step's time run out once it is ready, and its grace once it has answered."""
+        waits.append(seconds)
+        if len(waits) > 2:
+            return wait(process, NEVER)
+        wait_until(lambda: len(words()) >= (1, 3)[len(waits) - 1])
+        return wait(process, 0)
+
+    monkeypatch.setattr(subprocess.Popen, "wait", timed_out)
+    assert run_all([step_of(tmp_path, "stubborn", code)], 1000) == {"stubborn": "out of time"}
+    assert 900 < waits[0] <= 1000 - gpu.GRACE and waits[1] == gpu.GRACE
+    child, *said = words()
+    assert said == ["interrupted"] * 2
+    wait_until(lambda: not is_running(child))
 
 
 def is_running(pid):
@@ -76,14 +93,22 @@ def is_running(pid):
         return False
 
 
-def test_an_interrupt_of_the_script_ends_its_step_and_begins_no_other(run_all, tmp_path):
-    code = f"os.kill({os.getpid()}, signal.SIGUSR1); time.sleep(99)"
-    todo = [step_of(tmp_path, "first", "time.sleep(0.2);" + code), step_of(tmp_path, "second", "")]
-    before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
-    try:
-        assert list(run_all(todo, 200).values()) == ["interrupted", "not run"]
-    finally:
-        signal.signal(signal.SIGUSR1, before)
+def test_an_interrupt_of_the_script_ends_its_step_and_begins_no_other(
+    run_all, tmp_path, monkeypatch
+):
+    first, wait = [], subprocess.Popen.wait
+
+    def interrupted(process, seconds):
+        if not first:
+            first.append(process)
+            raise KeyboardInterrupt
+        return wait(process, seconds)
+
+    monkeypatch.setattr(subprocess.Popen, "wait", interrupted)
+    monkeypatch.setattr(gpu, "GRACE", 0.1)  # a job in the background ignores the interrupt
+    todo = [step_of(tmp_path, "first", f"time.sleep({2 * NEVER})"), step_of(tmp_path, "second", "")]
+    assert list(run_all(todo, 1000).values()) == ["interrupted", "not run"]
+    assert wait(first[0], NEVER) != 0
 
 
 def test_the_summary_fits_the_end_of_the_output_and_has_every_steps_last_line():
@@ -184,27 +209,33 @@ from convtune import backends
 from convtune.errors import DeviceLostError
 
 pytestmark = pytest.mark.gpu
+patient = pytest.mark.timeout(600)  # so that a stall ends no test but the one that hangs
 
 def lost():
     raise DeviceLostError("an illegal access")
 
+@patient
 def test_fails():
     assert 1 + 1 == 3
 
+@patient
 def test_loses_the_context():
     backends.host().require_alive = lost
     lost()
 
+@patient
 def test_crashes():
     os.abort()
 
 def test_hangs():
-    time.sleep(99)
+    time.sleep(300)
 
+@patient
 def test_skips():
     pytest.skip()
 
 @pytest.mark.parametrize("case", range(20))
+@patient
 def test_passes(case):
     warnings.warn("a library is old", DeprecationWarning)
     backends.host().require_alive()

@@ -13,6 +13,7 @@ import pytest
 import convtune as ct
 from tests.cache.gcs_server import GcsServer
 from tests.cache.support import PROXIED, source
+from tests.tuning.scheduler import let_native_win
 
 
 @pytest.fixture(autouse=True)
@@ -28,7 +29,8 @@ def loopback_only(monkeypatch):
 def tuned(tmp_path, restart):
     """A bundle from a machine like this one, with the widths 8 and 9. The local cache is empty."""
     path = tmp_path / "published" / "tuned.jsonl"
-    with ct.settings(cache_dir=tmp_path / "other machine"):
+    with ct.settings(cache_dir=tmp_path / "other machine"), pytest.MonkeyPatch.context() as patch:
+        let_native_win(patch)
         source(8), source(9)
         ct.cache.export(path)
     restart()

@@ -14,9 +14,7 @@ from convtune.cache import exchange, shared, tiers
 from convtune.cache.places import local
 from convtune.tuning.tuner import tuner
 from tests.cache.support import CHILD, W, plan, source, write
-from tests.support import counting, needs_posix, python, random
-
-NEVER = 30  # seconds; only a failing test waits so long
+from tests.support import NEVER, counting, needs_posix, python, random
 
 
 @pytest.fixture

@@ -100,16 +100,25 @@ def test_a_busy_endpoint_is_asked_again(endpoint):
 
 
 def test_a_silent_endpoint_is_tried_three_times_and_no_more(endpoint, monkeypatch):
+    from aiobotocore.httpsession import AIOHTTPSession
+
+    tries, send = [], AIOHTTPSession.send  # the server may never see a try that timed out early
+    monkeypatch.setattr(AIOHTTPSession, "send", lambda *given: tries.append(1) or send(*given))
     monkeypatch.setattr(places.remote, "HTTP_WAIT", 0.3)
     endpoint.answering.clear()
     with pytest.raises(ct.CacheError, match=r"(?i)timeout"):
         ct.cache.pull("s3://team/fleet")
-    assert endpoint.requests == 3
+    assert len(tries) == 3
 
 
 def test_an_upload_that_is_never_accepted_ends(endpoint, monkeypatch, tmp_path):
     ct.cache.load(write(tmp_path / "a.jsonl", numbered(1)))
-    monkeypatch.setattr(places.remote, "HTTP_WAIT", 0.6)
+
+    def hurried(*given, upload=places.remote.Remote._upload):
+        monkeypatch.setattr(places.remote, "HTTP_WAIT", 0.6)  # only now, after the listing
+        upload(*given)
+
+    monkeypatch.setattr(places.remote.Remote, "_upload", hurried)
     endpoint.accepting = False
     with pytest.raises(ct.CacheError, match="cannot be written: timeout"):
         ct.cache.push("s3://team/fleet")

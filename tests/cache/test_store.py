@@ -185,11 +185,10 @@ def test_a_wait_goes_on_while_others_finish_their_writes(cache_dir, monkeypatch,
 
 WRITER = """
     import pathlib, warnings
-    from convtune.cache import store
     from convtune.cache.entry import Entry, Rejection, Search
+    from convtune.cache.store import Store
     warnings.simplefilter("error")
-    store.LOCK_WAIT = 600  # a busy machine may stall the writer that has the lock
-    cache, me, count = store.Store(pathlib.Path(sys.argv[1])), sys.argv[2], int(sys.argv[3])
+    cache, me, count = Store(pathlib.Path(sys.argv[1])), sys.argv[2], int(sys.argv[3])
     print("ready", flush=True)
     input()
     for number in range(count):

@@ -17,10 +17,9 @@ from tests.support import needs_posix, python, python_command
 
 THREADS = """
     import itertools, os, threading
-    from convtune.cache import tiers, store
+    from convtune.cache import tiers
     from convtune.cache.entry import Rejection
     from tests.cache.support import entry
-    store.LOCK_WAIT = 60  # whether a busy machine makes it wait is not the question
     cache, me = tiers.open_store(ct.config.current().cache_dir), sys.argv[1]
     def work(thread):
         for number in itertools.count():
@@ -34,7 +33,7 @@ THREADS = """
     threading.excepthook = lambda failure: (sys.__excepthook__(*failure[:3]), os._exit(1))
     for thread in range(16):
         threading.Thread(target=work, args=(thread,), daemon=True).start()
-    threading.Event().wait(200)
+    threading.Event().wait()  # without its parent, a write fails and ends it
 """
 
 
@@ -113,17 +112,19 @@ def test_a_push_that_is_killed_leaves_no_bundle(tuned, tmp_path):
 def test_children_forked_amid_writes_and_a_fetch_use_every_layer(tuned, web):
     code = """
     import os, signal, threading, time
-    from convtune.cache import tiers, shared, store
+    from convtune.cache import tiers, shared
     from tests.cache.support import entry
     warnings.simplefilter("ignore", DeprecationWarning)
-    store.LOCK_WAIT = shared.SOURCE_WAIT = 60
     ct.configure(shared=sys.argv[1])
     cache, fetch = tiers.open_store(ct.config.current().cache_dir), shared.Source._fetch
     parent, forked = os.getpid(), threading.Event()
     shared.Source._fetch = lambda self: (os.getpid() != parent or forked.wait()) and fetch(self)
     def write():
-        while not forked.wait(0.001):
+        seconds = 0
+        while not forked.wait(seconds):  # the lock is free half of the time, on a slow disk too
+            start = time.monotonic()
             cache.put(entry(f"n={time.time_ns()}"))
+            seconds = time.monotonic() - start
     threads = [threading.Thread(target=write), threading.Thread(target=source, args=(9,))]
     for thread in threads:
         thread.start()

@@ -13,8 +13,7 @@ import pytest
 from convtune.cache import store, tiers
 from convtune.cache.database import Database
 from tests.cache.support import entry, source
-
-NEVER = 30  # seconds; only a failing test waits so long
+from tests.support import NEVER
 
 
 @pytest.fixture(autouse=True)

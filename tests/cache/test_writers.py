@@ -14,7 +14,19 @@ from tests.cache.support import entry, numbered, write
 
 
 @pytest.fixture
-def memory(tmp_path):
+def memory(tmp_path, monkeypatch):
+    """A store in memory. fsspec's own listing fails if another thread deletes a file meanwhile."""
+    lock = threading.RLock()
+
+    def alone(method):
+        def locked(*arguments, **options):
+            with lock:
+                return method(*arguments, **options)
+
+        return locked
+
+    for name in ("ls", "info", "rm", "rm_file"):
+        monkeypatch.setattr(MemoryFileSystem, name, alone(getattr(MemoryFileSystem, name)))
     return f"memory://{tmp_path.name}-{time.time_ns()}"
 
 

@@ -24,6 +24,7 @@ from tests.cache.support import stored
 from tests.cli.support import counts, run
 from tests.released import support
 from tests.support import counting
+from tests.tuning.scheduler import let_native_win
 
 FOLDER = support.FOLDER / "0a0d49f"
 BUNDLE = FOLDER / "bundle.jsonl.gz"
@@ -36,6 +37,7 @@ compiled = pytest.mark.skipif(not instructions(), reason="the choices are compil
 @pytest.fixture(autouse=True)
 def one_thread(cache_dir, monkeypatch):
     monkeypatch.setenv("CONVTUNE_THREADS", "1")
+    let_native_win(monkeypatch)
 
 
 def entries_of(cache, tmp_path):
@@ -172,7 +174,7 @@ class TestSlowChoices:
         assert self.choices() == self.NEXT_BEST
 
     def test_gradual_tuning_renews_them(self, monkeypatch):
-        monkeypatch.setattr("convtune.tuning.search.gradual.SHARE", 1000)
+        monkeypatch.setattr("convtune.tuning.search.gradual.SHARE", 1e9)
         ct.configure(on_miss="gradual")
         x, w = (np.ones(shape, "float32") for shape in SLOW[0])
         with counting() as grown:

@@ -17,6 +17,7 @@ from convtune.core.problem import Epilogue
 from convtune.workloads import Job, names
 from tests.cli.support import run
 from tests.report.support import FIRST, H100, HOSTILE
+from tests.support import NEVER
 
 
 class Page(HTMLParser):
@@ -171,9 +172,8 @@ def test_a_real_browser_sorts_and_filters_and_breaks_no_word(tmp_path):
         f"--user-data-dir={tmp_path / 'profile'}",
     ]
     command += ["--host-resolver-rules=MAP * ~NOTFOUND", *["--no-sandbox"] * (os.geteuid() == 0)]
-    done = subprocess.run(
-        [*command, (tmp_path / "driver.html").as_uri()], capture_output=True, text=True, timeout=120
-    )
+    command += [(tmp_path / "driver.html").as_uri()]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=NEVER)
     seen = json.loads(html.unescape(re.search("<pre>(.*?)</pre>", done.stdout)[1]))
     assert seen["title"] == "convtune report: the cache"  # the hostile name has not run
     assert seen["start"] == ["conv10", "conv1", long]

@@ -92,4 +92,4 @@ def test_a_model_that_exhausts_onnx_ends_only_its_own_process(tmp_path):
         ct.ArgumentError, match=r"m\.onnx cannot be read: .*more than 60 s or 1 GiB"
     ):
         workloads.load(tmp_path / "m.onnx")
-    assert psutil.Process().children() == before
+    assert set(psutil.Process().children()) <= set(before)

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 import convtune as ct
-from tests.support import counting, python, python_command
+from tests.support import NEVER, counting, python, python_command
 
 torch = pytest.importorskip("torch")
 
@@ -213,7 +213,7 @@ def test_distributed_data_parallel(tmp_path, monkeypatch):
     commands = [python_command(code, rank, tmp_path / "store") for rank in range(2)]
     ranks = [subprocess.Popen(command, stdout=subprocess.PIPE) for command in commands]
     try:
-        printed = [json.loads(rank.communicate(timeout=120)[0]) for rank in ranks]
+        printed = [json.loads(rank.communicate(timeout=NEVER)[0]) for rank in ranks]
     finally:
         for rank in ranks:
             rank.kill()

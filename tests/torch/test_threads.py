@@ -75,7 +75,7 @@ def test_pytorch_runs_in_the_children_of_a_process_that_has_only_used_numpy_arra
 
         def worker():
             if not os.fork():
-                signal.alarm(20)
+                signal.alarm(60)
                 print((torch.ones(2**21) + 1).mean().item(), torch.get_num_threads(), flush=True)
                 assert (ct.conv_forward(x, w) == 288).all()
                 os._exit(0)

@@ -1,9 +1,17 @@
 """A scheduler and a clock that replay given figures, for the tests of busy machines."""
 
 import threading
+from time import monotonic
+from types import SimpleNamespace
 
 from convtune.tuning import run_queue
+from convtune.tuning.search import contest
 from convtune.tuning.verify.trial import Trial
+
+
+def verify_in_no_time(monkeypatch):
+    """Otherwise one stall uses up a search's allowance, and it ends after its first candidate."""
+    monkeypatch.setattr(contest, "time", SimpleNamespace(perf_counter=float, monotonic=monotonic))
 
 
 def replace_clock(monkeypatch, time):
@@ -16,6 +24,16 @@ def replace_clock(monkeypatch, time):
 
     monkeypatch.setattr(Trial, "time", time)
     monkeypatch.setattr(Trial, "fault", fault)
+    verify_in_no_time(monkeypatch)
+
+
+def let_native_win(monkeypatch):
+    """The compiled kernels take as long as estimated, and all other candidates ten times that."""
+
+    def time(trial, candidate, repeats):
+        return repeats * candidate.estimate * (1 if candidate.name.startswith("native:") else 10)
+
+    replace_clock(monkeypatch, time)
 
 
 class Scheduler:

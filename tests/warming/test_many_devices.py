@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-import time
 from contextlib import suppress
 from types import SimpleNamespace
 
@@ -17,7 +16,7 @@ from convtune.warming import session as session_module
 from convtune.warming import worker
 from convtune.warming.scheduling import cost, shard_of
 from tests.cli.support import counts, run
-from tests.support import python, python_command, random
+from tests.support import NEVER, python, python_command, random
 
 LAYER = {"input": [8, 10, 10], "filters": 8, "kernel": 3, "passes": "forward", "dtype": "float16"}
 
@@ -202,15 +201,30 @@ def test_device_all_without_a_gpu_is_the_cpu(layers, monkeypatch):
     assert run("warm", layers, "--device", "all").stdout.startswith("device cpu: ")
 
 
-def test_a_real_local_ray_with_a_worker_killed_midway(layers, tmp_path, cache_dir):
+# The command, which waits for a line before it hands out its third problem.
+PAUSING = """
+    import itertools
+    from convtune.cli import main
+    from convtune.warming.session import Session
+    numbers = itertools.count(1)
+    def request(*given, real=Session._request):
+        if next(numbers) == 3:
+            print("midway", file=sys.__stdout__, flush=True)
+            sys.stdin.readline()
+        return real(*given)
+    Session._request = request
+    main()
+"""
+
+
+def test_a_real_local_ray_with_a_worker_killed_midway(layers, tmp_path):
     pytest.importorskip("ray")
     psutil = pytest.importorskip("psutil")
     options = ["warm", layers, "--ray", "local", "--device", "cpu", "--batch", "1-60", "--json"]
     environment = os.environ | {"HOME": str(tmp_path)}  # Ray keeps a token there
-    command = [sys.executable, "-m", "convtune", *options]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as driver:
-        while driver.poll() is None and len(batches(cache_dir)) < 2:
-            time.sleep(0.01)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(python_command(PAUSING, *options), env=environment, **pipes) as driver:
+        assert driver.stdout.readline() == b"midway\n"
         titles, sockets = {}, []
         for process in psutil.Process(driver.pid).children(recursive=True):
             with suppress(psutil.NoSuchProcess):  # Ray starts some that soon end
@@ -218,9 +232,7 @@ def test_a_real_local_ray_with_a_worker_killed_midway(layers, tmp_path, cache_di
                 sockets += process.net_connections("tcp")
         (actor,) = (process for process, title in titles.items() if "ray::Server" in title)
         actor.kill()
-        arrived = len(batches(cache_dir))
-        printed, _ = driver.communicate(timeout=240)
-    assert 2 <= arrived < 59
+        printed, _ = driver.communicate(b"\n", timeout=2 * NEVER)
     assert (driver.returncode, json.loads(printed)["tuned"]) == (0, 60)
     assert sockets
     assert {s.laddr.ip.removeprefix("::ffff:") for s in sockets} <= {"127.0.0.1", "::1"}

@@ -8,7 +8,7 @@ import pytest
 import convtune as ct
 from convtune.tuning.search import gradual
 from tests.backends.cuda.compiled import DEPTHWISE, SILU, plan_files
-from tests.support import assert_close
+from tests.support import NEVER, assert_close
 
 pytestmark = [pytest.mark.cudnn, pytest.mark.compiled]
 
@@ -22,7 +22,7 @@ def a_step_at_every_call(cache_dir, monkeypatch):
 
 
 def serve_until_compiled(gpu, case):
-    deadline, expected = time.monotonic() + 120, case.expected()
+    deadline, expected = time.monotonic() + NEVER, case.expected()
     while time.monotonic() < deadline:
         assert_close(case.run(gpu)[1], expected)
         if "payload" in gpu.cudnn.launches[-1].plan["engine"]:

@@ -16,6 +16,7 @@ from convtune.tuning.select.selection import Query
 from convtune.tuning.verify.trial import Trial, slice_of
 from tests.reference import Geometry
 from tests.support import Case, problem, random_case
+from tests.tuning.scheduler import let_native_win, verify_in_no_time
 
 LAYER = Case("forward", (2, 16, 12, 12), (16, 16, 3, 3), Geometry.plain(2, 1)).problem
 
@@ -37,6 +38,7 @@ def pieces(monkeypatch):
     for name in ("__init__", "fault", "time_slice"):
         monkeypatch.setattr(Trial, name, noting(name))
     monkeypatch.setattr(Trial, "time", lambda _, c, repeats: done.append("time") or 1e-4 * repeats)
+    verify_in_no_time(monkeypatch)
     return done
 
 
@@ -61,6 +63,7 @@ def test_each_step_is_one_piece_on_any_thread_and_in_any_context(device, pieces,
 
 @pytest.mark.parametrize("count", [3, 4, 9])
 def test_closing_frees_the_arrays(monkeypatch, count):
+    let_native_win(monkeypatch)
     trials = weakref.WeakSet()
     monkeypatch.setattr(contest, "Trial", lambda *a: trials.add(made := Trial(*a)) or made)
     steps = steps_of(backends.host())

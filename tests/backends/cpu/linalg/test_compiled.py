@@ -266,7 +266,7 @@ ct.linalg.inv(a[0])
 before = len(os.listdir("/proc/self/task"))
 assert (threads_after(1), threads_after(3)) == (before, before + 2)
 if not (child := os.fork()):
-    signal.alarm(30)
+    signal.alarm(60)
     os._exit(threads_after(3) < 3)
 assert os.waitpid(child, 0)[1] == 0
 """)

@@ -21,7 +21,7 @@ from convtune.backends.cpu.threads import openmp
 from convtune.backends.cpu.threads.blas import BLAS
 from convtune.warming.attempt import Action
 from convtune.warming.server import Server, WorkRequest
-from tests.support import problem, python, random
+from tests.support import NEVER, problem, python, random
 
 CORES = threads.automatic_count()
 several_cores = pytest.mark.skipif(CORES < 2, reason="needs two cores")
@@ -319,10 +319,10 @@ def test_no_job_is_still_running_when_an_error_is_raised(either_pool):
         ended.append(True)
 
     def failing():
-        started.wait(1)
+        started.wait(NEVER)
         raise KeyboardInterrupt
 
-    with pytest.raises(KeyboardInterrupt):
+    with ct.settings(threads=2), pytest.raises(KeyboardInterrupt):
         threads.run_together([failing, slow])
     assert ended
 
