@@ -108,6 +108,11 @@ def is_observed() -> bool:
     )
 
 
+def is_intercepted() -> bool:
+    """Like ``is_observed``, but the profiler does not count."""
+    return bool(sees_operators() or _C._is_torch_function_mode_enabled() or _compiler_callback())
+
+
 def is_profiling() -> bool:
     return bool(profiler._is_profiler_enabled)
 

@@ -1,9 +1,11 @@
 """Making a model's convolution layers run through convtune.
 
 A layer stays the same object: only its class changes, to a subclass. So the layer keeps its
-parameters, hooks, parametrizations and place in the model.
+parameters, hooks, parametrizations and place in the model. The convolutions' companions, which
+``training`` lists, change likewise.
 """
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Iterable
@@ -15,6 +17,7 @@ from torch.nn.utils import parametrize
 
 from convtune.errors import ArgumentError, ArgumentTypeError
 from convtune.interop import torch_internals
+from convtune.torch import training
 from convtune.torch.functional import convolution
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -33,6 +36,8 @@ class ConversionWarning(UserWarning):
 
 def convert(model: _Model) -> _Model:
     """Make a model's convolution layers run through convtune, for training and for inference.
+
+    Its batch norms and max pools are converted too, and use convtune to train on a CPU.
 
     Parameters
     ----------
@@ -56,11 +61,15 @@ def convert(model: _Model) -> _Model:
     for name, module in model.named_modules():
         if reason := convert_layer(module):
             left_alone[name or "the model"] = reason
+    has_converted = any(isinstance(module, _Converted) for module in model.modules())
+    if has_converted:
+        for module in model.modules():
+            _convert_companion(module)
     if left_alone:
         listing = "".join(f"\n  {name}: {reason}" for name, reason in left_alone.items())
         message = f"these layers still run through PyTorch:{listing}"
         warnings.warn(ConversionWarning(message, left_alone), stacklevel=2)
-    elif not any(isinstance(module, _Converted) for module in model.modules()):
+    elif not has_converted:
         message = (
             "the model has no convolution layer, so nothing was converted. For calls of "
             'torch.nn.functional, use convtune.torch.optimize or torch.compile(backend="convtune")'
@@ -112,16 +121,18 @@ class _Converted:
         # Pickle finds classes by name, and this class was made at run time.
         return restore, (self._unconverted,), self.__getstate__()
 
-    def extra_repr(self: Any) -> str:
-        return f"{super().extra_repr()}, convtune"  # type: ignore[misc]
-
 
 def restore(unconverted: type) -> Any:
     """Return a converted layer without its state. Pickles name this function: keep it here."""
     return object.__new__(_converted_class(unconverted))
 
 
-class _Convolution(_Converted):
+class _Labelled(_Converted):
+    def extra_repr(self: Any) -> str:
+        return f"{super().extra_repr()}, convtune"  # type: ignore[misc]
+
+
+class _Convolution(_Labelled):
     def _conv_forward(self: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         padding = self.padding
         if self.padding_mode != "zeros":
@@ -130,7 +141,7 @@ class _Convolution(_Converted):
         return convolution(False, input, weight, bias, options)
 
 
-class _Transposed(_Converted):
+class _Transposed(_Labelled):
     def forward(self: Any, input: Tensor, output_size: list[int] | None = None) -> Tensor:
         if self.padding_mode != "zeros":
             return super().forward(input, output_size)  # type: ignore[misc,no-any-return]
@@ -141,10 +152,23 @@ class _Transposed(_Converted):
         return convolution(True, input, self.weight, self.bias, options)
 
 
+class _Companion(_Converted):
+    """One of the layers between convolutions that train faster on convtune's kernels."""
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (self.training and args and training.suits(args[0])):
+            return super().forward(*args, **kwargs)  # type: ignore[misc]
+        with training.Kernels():
+            return super().forward(*args, **kwargs)  # type: ignore[misc]
+
+
 @functools.cache
 def _converted_class(kind: type) -> type:
     """Return a subclass whose methods override PyTorch's, but not those of a user's subclass."""
     members: dict[str, Any] = {"_unconverted": kind, "__module__": __name__}
+    if not issubclass(kind, _LAYERS):
+        # torch.fx knows by this name which layers it must not trace into.
+        return type(kind.__name__, (_Companion, kind), members | {"__module__": kind.__module__})
     if kind in _LAYERS:
         members["_spatial_axes"] = _LAYERS.index(kind) % 3 + 1
         methods = _Convolution if kind in _FORWARD else _Transposed
@@ -174,6 +198,13 @@ def convert_layer(module: nn.Module) -> str | None:
     except TypeError as error:
         return f"{kind.__name__} cannot be subclassed ({error})"
     return None
+
+
+def _convert_companion(module: nn.Module) -> None:
+    if isinstance(module, training.LAYERS) and not isinstance(module, (_Converted, *_LAYERS)):
+        kind = parametrize.type_before_parametrizations(module)
+        with contextlib.suppress(TypeError):  # it cannot be subclassed
+            _change_class(module, _converted_class(kind))
 
 
 def revert_layer(module: nn.Module) -> None:

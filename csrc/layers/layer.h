@@ -6,10 +6,15 @@
 #include "base/plan.h"
 
 enum class Routine {
-    MAP, TRANSPOSE, GROUP_NORM, LAYER_NORM, MEAN, MAXIMUM, AVERAGE, NEAREST, LINEAR
+    MAP, TRANSPOSE, GROUP_NORM, LAYER_NORM, MEAN, MAXIMUM, AVERAGE, NEAREST, LINEAR,
+    BATCH_NORM, INDEXED_MAXIMUM
 };
 constexpr const char* ROUTINE_NAMES[] = {"map",     "transpose", "group_norm", "layer_norm", "mean",
-                                         "maximum", "average",   "nearest",    "linear"};
+                                         "maximum", "average",   "nearest",    "linear",
+                                         "batch_norm", "indexed_maximum"};
+
+// What batch norm writes for each channel.
+enum Statistic { MEANS, INVERSE_DEVIATIONS, RUNNING_MEANS, RUNNING_VARIANCES, STATISTICS };
 
 // A dense array that fills some of the result's channels.
 struct Piece {
@@ -49,4 +54,8 @@ struct Layer {
     Sampling axes[AXES - 1];
     Coding codings[3];  // of x, z and y
     Index threads;
+    // Only the two routines for training use the rest. Their arrays are channels-first.
+    float* statistics[STATISTICS];
+    double momentum;
+    Index* indices;
 };

@@ -3,6 +3,8 @@
 
 #include "layers/group_norm.h"
 #ifdef FLOAT32
+#include "layers/batch_norm.h"
+#include "layers/indexed_maximum.h"
 #include "layers/layer_norm.h"
 #include "layers/map.h"
 #include "layers/mean.h"
@@ -16,6 +18,7 @@ inline Index run_layer(const Layer& layer, char* workspace) {
     if (layer.routine == Routine::GROUP_NORM) GroupNorm(layer, arena).run();
 #ifdef FLOAT32
     if (layer.routine == Routine::MEAN) mean(layer, arena);
+    if (layer.routine == Routine::INDEXED_MAXIMUM) indexed_maximum(layer, arena);
     if (!workspace) return arena.used;
     switch (layer.routine) {
         case Routine::MAP: map(layer); break;
@@ -25,6 +28,7 @@ inline Index run_layer(const Layer& layer, char* workspace) {
         case Routine::AVERAGE: resample<Routine::AVERAGE>(layer); break;
         case Routine::NEAREST: resample<Routine::NEAREST>(layer); break;
         case Routine::LINEAR: resample<Routine::LINEAR>(layer); break;
+        case Routine::BATCH_NORM: batch_norm(layer); break;
         default: break;
     }
 #endif

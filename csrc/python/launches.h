@@ -71,6 +71,9 @@ inline void read_layer(Reader& reader, PyObject* fields, Layer& layer) {
     reader.field(fields, "slope", layer.slope);
     reader.field(fields, "epsilon", layer.epsilon);
     reader.field(fields, "groups", layer.groups);
+    reader.field(fields, "statistics", layer.statistics);
+    reader.field(fields, "momentum", layer.momentum);
+    reader.field(fields, "indices", layer.indices);
     reader.field(fields, "pieces", pieces);
     reader.field(fields, "axes", axes);
     reader.field(fields, "codings", codings);

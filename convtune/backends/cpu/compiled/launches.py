@@ -62,6 +62,9 @@ class Kernel(NamedTuple):
     pieces: tuple[Piece, ...] = ()
     axes: tuple[Sampling, ...] = ()
     codings: tuple[Coding, ...] = ()
+    statistics: tuple[int, ...] = ()
+    momentum: float = 0.0
+    indices: int = 0
 
     def bound(self, dtype: str, threads: int) -> Launch:
         build = library.load("int8" if self.codings else dtype)

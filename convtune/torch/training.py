@@ -1,0 +1,178 @@
+"""Batch norm and max pooling in training, on the CPU's compiled kernels.
+
+Only their forward passes in channels-first order gain. PyTorch's other kernels are as fast as
+memory allows, so the gradients are PyTorch's, to any order.
+
+A converted layer runs its own ``forward`` under ``Kernels``, which takes over that method's call of
+``torch.nn.functional``. So the layer's own code counts the batches, in a subclass too.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import Function
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from convtune import backends, config
+from convtune.backends.cpu.compiled import launches
+from convtune.backends.cpu.compiled.launches import Kernel, Sampling
+from convtune.interop import torch_internals
+from convtune.torch.operators import PLAIN
+
+LAYERS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.MaxPool2d, nn.MaxPool3d)
+LEAST_ELEMENTS = 1 << 18  # with fewer, Python's time outweighs the gain
+LEAST_WIDTH = 4  # of a pooled line, which fills the lanes of a vector
+
+
+def suits(x: Any) -> bool:
+    """Tell whether the kernels may take a layer's input."""
+    if not (_is_plain(x) and x.numel() >= LEAST_ELEMENTS and x.dim() > 2):
+        return False
+    # With one channel or one cell, the tensor is channels-last as well.
+    return 1 < x.shape[1] < prod(x.shape[1:]) and launches.has_layers("float32")
+
+
+def _is_plain(x: Any) -> bool:
+    """Tell whether a value is dense float32 on the CPU, and nothing must see its operators."""
+    if torch.compiler.is_compiling() or type(x) not in PLAIN or not x.is_cpu:
+        return False
+    if torch_internals.is_intercepted() or x.dtype != torch.float32 or x.is_nested:
+        return False
+    has_values = torch_internals.has_storage(x) and x.data_ptr() != 0 and not x.is_neg()
+    return has_values and x.is_contiguous()
+
+
+class Kernels(TorchFunctionMode):
+    """Each of its functions returns None to leave a call to PyTorch, which raises any error."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        own, kwargs = _FUNCTIONS.get(func), kwargs or {}
+        y = own(*args, **kwargs) if own and args and suits(args[0]) else None
+        return func(*args, **kwargs) if y is None else y
+
+
+def _threads() -> int:
+    return backends.host(config.current().threads or torch.get_num_threads()).threads
+
+
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def _run(routine: str, x: Tensor, y: Tensor, **fields: Any) -> None:
+    samples, channels, *cells = x.shape
+    kernel = Kernel(
+        routine, samples, prod(cells), channels, y.data_ptr(), 0, x.data_ptr(), **fields
+    )
+    call, size = kernel.bound("float32", _threads())
+    _owner, workspace = backends.host(1).scratch(size)
+    launches.run([call], workspace)
+
+
+def _batch_norm(
+    x: Tensor,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: Any = False,
+    momentum: Any = 0.1,
+    eps: Any = 1e-5,
+) -> Tensor | None:
+    if training is not True or not {type(momentum), type(eps)} <= {int, float} or not eps > 0:
+        return None
+    vectors = weight, bias, running_mean, running_var
+    if not all(t is None or (_is_plain(t) and t.shape == x.shape[1:2]) for t in vectors):
+        return None
+    running = [t for t in (running_mean, running_var) if t is not None]
+    if len(running) == 1 or torch_internals.any_requires_grad(*running):
+        return None
+    if x.shape[1] < _threads():  # each thread takes whole channels
+        return None
+    y: Tensor = torch_internals.direct_apply(_BatchNorm)(x, *vectors, momentum, eps)
+    return y
+
+
+class _BatchNorm(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, *rest: Any) -> Tensor:
+        *running, momentum, ctx.eps = rest
+        y, mean, inverse = x.new_empty(x.shape), x.new_empty(x.shape[1]), x.new_empty(x.shape[1])
+        gain, shift, *statistics = map(_address, (weight, bias, mean, inverse, *running))
+        fields = {"gain": gain, "shift": shift, "statistics": tuple(statistics)}
+        _run("batch_norm", x, y, momentum=momentum, epsilon=ctx.eps, **fields)
+        # What PyTorch saves, in its order: a checkpoint's two runs may not both come here.
+        ctx.save_for_backward(x, *running, weight, mean, inverse)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        x, *running, weight, mean, inverse = ctx.saved_tensors
+        given = grad, x, weight, *running, mean, inverse, True, ctx.eps, ctx.needs_input_grad[:3]
+        return *torch.ops.aten.native_batch_norm_backward(*given), None, None, None, None
+
+
+def _max_pool(
+    rank: int,
+    x: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: Any = False,
+    return_indices: Any = False,
+) -> Tensor | None:
+    if x.dim() != rank + 2 or prod(x.shape[2:]) >= 1 << 31:
+        return None
+    given = kernel_size, kernel_size if stride is None else stride, padding, dilation
+    options = [(value,) * rank if type(value) is int else value for value in given]
+    if not all(type(o) in (tuple, list) and list(map(type, o)) == [int] * rank for o in options):
+        return None
+    if return_indices or type(ceil_mode) is not bool:
+        return None
+    axes = [_pooled(ceil_mode, *axis) for axis in zip(x.shape[2:], *options, strict=True)]
+    if not (all(axes) and axes[-1] and axes[-1].output >= LEAST_WIDTH):
+        return None
+    y: Tensor = torch_internals.direct_apply(_MaxPool)(x, axes, (*options, ceil_mode))
+    return y
+
+
+def _pooled(
+    ceil_mode: bool, size: int, kernel: int, stride: int, padding: int, dilation: int
+) -> Sampling | None:
+    is_usual = 0 < kernel <= size and 0 < stride <= size and 0 <= 2 * padding <= kernel
+    if dilation != 1 or not is_usual:
+        return None
+    steps = (size + 2 * padding - kernel + (stride - 1) * ceil_mode) // stride
+    steps -= ceil_mode and steps * stride >= size + padding  # no window starts in the padding
+    return Sampling(size, steps + 1, kernel, stride, 1, padding)
+
+
+class _MaxPool(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, axes: list[Sampling], options: Any) -> Tensor:
+        y = x.new_empty((*x.shape[:2], *(axis.output for axis in axes)))
+        indices = torch.empty_like(y, dtype=torch.int64)
+        three_axes = (Sampling(kernel=1), *axes)[-3:]
+        _run("indexed_maximum", x, y, indices=indices.data_ptr(), axes=three_axes)
+        ctx.save_for_backward(x, indices)
+        ctx.options = options
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        x, indices = ctx.saved_tensors
+        derive = getattr(torch.ops.aten, f"max_pool{x.dim() - 2}d_with_indices_backward")
+        return derive(grad, x, *ctx.options, indices), None, None
+
+
+_FUNCTIONS: dict[Any, Callable[..., Tensor | None]] = {
+    functional.batch_norm: _batch_norm,
+    functional.max_pool2d: partial(_max_pool, 2),
+    functional.max_pool3d: partial(_max_pool, 3),
+}

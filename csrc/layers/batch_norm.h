@@ -1,0 +1,64 @@
+// Batch norm in training, on channels-first arrays.
+//
+// A thread takes one channel at a time. As in group norm, its first pass sums deviations from the
+// first value, and their squares, in double precision. The second finds the channel in the cache.
+#pragma once
+
+#include "layers/rows.h"
+
+struct Moments {
+    double mean, variance;
+};
+
+// `x` is at the channel's first plane.
+INLINE Moments moments_of_channel(const Layer& layer, const Real* x) {
+    const Index size = layer.positions, count = layer.samples * size;
+    const double first = __builtin_isfinite(*x) ? *x : 0;
+    Doubles s0{}, s1{}, q0{}, q1{};
+    double sum = 0, squares = 0;
+    for (Index sample = 0; sample < layer.samples; sample++) {
+        const Real* plane = x + sample * layer.channels * size;
+        Index at = 0;
+        for (; at + LANES <= size; at += LANES) {
+            const Wide value(load(plane + at));
+            const Doubles low = value.low - first, high = value.high - first;
+            s0 += low, s1 += high, q0 += low * low, q1 += high * high;
+        }
+        for (; at < size; at++)
+            sum += plane[at] - first, squares += (plane[at] - first) * (plane[at] - first);
+    }
+    UNROLL for (Index lane = 0; lane < LANES / 2; lane++)
+        sum += s0[lane] + s1[lane], squares += q0[lane] + q1[lane];
+    const double deviation = sum / count;
+    return {first + deviation, max(squares / count - deviation * deviation, 0.0)};
+}
+
+inline void normalize_channel(const Layer& layer, Index c) {
+    const Index size = layer.positions, count = layer.samples * size;
+    const Real* x = (const Real*)layer.x + c * size;
+    Real* y = (Real*)layer.y + c * size;
+    const Moments found = moments_of_channel(layer, x);
+    const double inverse = 1 / __builtin_sqrt(found.variance + layer.epsilon);
+    layer.statistics[MEANS][c] = found.mean, layer.statistics[INVERSE_DEVIATIONS][c] = inverse;
+    auto follow = [&](float* running, double value) {
+        if (running) running[c] = layer.momentum * value + (1 - layer.momentum) * running[c];
+    };
+    follow(layer.statistics[RUNNING_MEANS], found.mean);
+    follow(layer.statistics[RUNNING_VARIANCES], found.variance * count / (count - 1));
+
+    const double factor = layer.gain ? layer.gain[c] * inverse : inverse;
+    const Real centre = found.mean, scale = factor;
+    const Real offset = (layer.shift ? layer.shift[c] : 0) - (found.mean - centre) * factor;
+    for (Index sample = 0; sample < layer.samples; sample++) {
+        const Index plane = sample * layer.channels * size;
+        each_column(size, [&](Index at, Index lanes) INLINED {
+            store(y + plane + at, (load(x + plane + at, lanes) - centre) * scale + offset, lanes);
+        });
+    }
+}
+
+inline void batch_norm(const Layer& layer) {
+    share_rows(layer, layer.channels, layer.samples * layer.positions, [&](Range own) {
+        for (Index c = own.first; c < own.first + own.count; c++) normalize_channel(layer, c);
+    });
+}

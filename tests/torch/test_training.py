@@ -1,0 +1,276 @@
+"""A converted model's batch norms and max pools give what PyTorch's give, on our kernels."""
+
+import copy
+import pickle
+import random
+from contextlib import nullcontext
+from math import inf, nan
+
+import pytest
+
+import convtune as ct
+from convtune.backends.cpu.compiled import launches
+
+torch = pytest.importorskip("torch")
+
+from torch import nn  # noqa: E402
+from torch.autograd import forward_ad  # noqa: E402
+from torch.testing import assert_close  # noqa: E402
+from torch.utils.checkpoint import checkpoint  # noqa: E402
+
+from convtune.torch import ConversionWarning, convert, revert, training  # noqa: E402
+
+pytestmark = pytest.mark.skipif(not launches.has_layers("float32"), reason="no compiled kernels")
+SHAPE = 3, 4, 9, 11
+
+
+@pytest.fixture(autouse=True)
+def ran(untuned, monkeypatch):
+    """Give small tensors to the kernels, and return the list of the routines that run."""
+    routines, run = [], training._run
+
+    def noted(routine, *args, **fields):
+        routines.append(routine)
+        run(routine, *args, **fields)
+
+    ct.configure(threads=2)
+    monkeypatch.setattr(training, "LEAST_ELEMENTS", 1)
+    monkeypatch.setattr(training, "LEAST_WIDTH", 1)
+    monkeypatch.setattr(training, "_run", noted)
+    return routines
+
+
+def converted(layer):
+    return convert(nn.Sequential(nn.Conv1d(1, 1, 1), copy.deepcopy(layer)))[1]
+
+
+def norm(channels=4, kind=nn.BatchNorm2d, **options):
+    layer = kind(channels, **options)
+    for parameter in layer.parameters():
+        nn.init.normal_(parameter)
+    return layer
+
+
+def block():
+    return nn.Sequential(norm(), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1))
+
+
+def step(layer, x):
+    """Return a layer's result, all gradients, and its buffers."""
+    x = x.detach().requires_grad_()
+    y = layer(x)
+    grad = torch.arange(y.numel()).sin().view(y.shape).to(y.dtype)
+    return [y, *torch.autograd.grad(y, [x, *layer.parameters()], grad), *layer.buffers()]
+
+
+@pytest.mark.parametrize("options", [{}, {"momentum": None}, {"momentum": 1, "eps": 0.5}])
+@pytest.mark.parametrize("has", [{}, {"affine": False}, {"track_running_stats": False}])
+@pytest.mark.parametrize("shape", [(1, 2, 2), (5, 3, 37), (4, 7, 24, 31), (2, 2, 3, 4, 16)])
+def test_batch_norm_over_several_steps(ran, shape, has, options):
+    plain = norm(shape[1], getattr(nn, f"BatchNorm{len(shape) - 2}d"), **has, **options)
+    ours = converted(plain)
+    for _ in range(3):
+        x = torch.randn(shape) * 3 + 1
+        assert_close(step(ours, x), step(plain, x), rtol=1e-4, atol=1e-4)
+    assert ran == ["batch_norm"] * 3
+
+
+HARD = {
+    "offset": lambda x: x + 1e5,
+    "constant": lambda x: torch.full_like(x, 1234.567),
+    "outlier": lambda x: x.index_put_((torch.tensor(0),) * 4, torch.tensor(1e7)),
+    "tiny": lambda x: x * 1e-20,
+    "huge": lambda x: x * 1e15,
+}
+
+
+@pytest.mark.parametrize("kind", HARD)
+def test_batch_norm_is_as_accurate_as_pytorchs(ran, kind):
+    x, plain = HARD[kind](torch.randn(4, 4, 45, 47)), norm()
+    exact = step(copy.deepcopy(plain).double(), x.double())
+    for ours, theirs, true in zip(step(converted(plain), x), step(plain, x), exact, strict=True):
+        rounding = 4 * torch.finfo().eps * true.abs().max()
+        assert (ours - true).abs().max() <= 2 * (theirs - true).abs().max() + rounding
+    assert ran == ["batch_norm"]
+
+
+@pytest.mark.parametrize("value", [nan, inf, -inf])
+@pytest.mark.parametrize("place", [0, 20, 98])
+def test_a_value_that_is_not_finite_spoils_its_channel_alone(ran, value, place):
+    x, plain = torch.randn(SHAPE), norm()
+    x[0, 1].view(-1)[place] = value
+    found = step(converted(plain), x)
+    assert_close(found, step(plain, x), equal_nan=True, rtol=1e-4, atol=1e-4)
+    assert ran and found[0][:, 1].isnan().all() and found[0][:, 2].isfinite().all()
+
+
+def test_max_pooling_picks_the_cells_that_pytorch_picks(ran):
+    draw, values = random.Random(0), torch.tensor([-inf] * 8 + [0.0] * 8 + [1.0] * 8 + [inf, nan])
+    for _ in range(200):
+        rank = draw.choice([2, 3])
+        kernel, stride = ([draw.randint(1, 4) for _ in range(rank)] for _ in range(2))
+        padding = [draw.randint(0, size // 2) for size in kernel]
+        cells = [draw.randint(4, 7) for _ in range(rank - 1)] + [draw.randint(4, 70)]
+        kind = getattr(nn, f"MaxPool{rank}d")
+        plain = kind(kernel, draw.choice([stride, None]), padding, ceil_mode=draw.random() < 0.5)
+        x = values[torch.randint(draw.choice([9, 24, 26]), (draw.randint(1, 3), 3, *cells))]
+        assert_close(step(converted(plain), x), step(plain, x), rtol=0, atol=0, equal_nan=True)
+    assert ran == ["indexed_maximum"] * 200
+
+
+OTHER_CALLS = {
+    "evaluation": lambda layer, x: step(layer.eval(), x),
+    "channels-last": lambda layer, x: step(layer, x.to(memory_format=torch.channels_last)),
+    "strided": lambda layer, x: step(layer[0], x[..., ::2]),
+    "float64": lambda layer, x: step(layer.double(), x.double()),
+    "bfloat16": lambda layer, x: step(layer, x.bfloat16()),
+    "empty": lambda layer, x: step(layer, x[:0]),
+    "meta": lambda layer, x: torch.tensor(layer.to("meta")(x.to("meta")).shape),
+    "negated": lambda layer, x: step(layer[0], torch._neg_view(x)),
+    "keyword": lambda layer, x: layer[0](input=x),
+    "traced": lambda layer, x: torch.jit.trace(layer, x, check_trace=False)(x + 1),
+    "exported": lambda layer, x: torch.export.export(layer, (x,)).module()(x + 1),
+    "compiled": lambda layer, x: step(torch.compile(layer, backend="eager", fullgraph=True), x),
+    "vmap": lambda layer, x: torch.func.vmap(layer[2])(torch.stack([x, -x])),
+    "grad": lambda layer, x: torch.func.grad(lambda x: layer[2](x).sum())(x),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("kind", OTHER_CALLS)
+def test_other_calls_are_pytorchs(ran, kind):
+    x, plain = torch.randn(SHAPE), block()
+    found, expected = (OTHER_CALLS[kind](layer, x) for layer in (converted(plain), plain))
+    assert_close(found, expected, rtol=0, atol=0, check_stride=True)
+    assert not ran
+
+
+def test_other_pools_are_pytorchs(ran):
+    x = torch.randn(SHAPE)
+    for plain in (nn.MaxPool2d(2, dilation=2), nn.MaxPool2d(2, return_indices=True)):
+        assert_close(converted(plain)(x), plain(x))
+    for plain in (nn.MaxPool2d((2,)), nn.MaxPool2d(10, padding=1), nn.MaxPool3d(2)):
+        assert_close(converted(plain)(x), plain(x))
+    assert not ran
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: norm(5),
+        lambda: norm().double(),
+        lambda: norm(kind=nn.BatchNorm3d),
+        lambda: nn.MaxPool2d(2, padding=2),
+        lambda: nn.MaxPool2d(2, 0),
+        lambda: nn.MaxPool2d(20),
+        lambda: nn.MaxPool2d(2.0),
+    ],
+)
+def test_errors_are_pytorchs(make):
+    with pytest.raises((RuntimeError, TypeError, ValueError)) as expected:
+        make()(torch.ones(SHAPE))
+    with pytest.raises(expected.type) as found:
+        converted(make())(torch.ones(SHAPE))
+    assert str(found.value) == str(expected.value)
+    assert not torch.overrides.has_torch_function((torch.ones(1),))  # no mode is left active
+
+
+def second_order(layer, x):
+    (slope,) = torch.autograd.grad(layer(x).sin().sum(), x, create_graph=True)
+    return torch.autograd.grad(slope.square().sum(), [x, *layer.parameters()])
+
+
+def batched_gradients(layer, x):
+    y = layer(x)
+    return torch.autograd.grad(y, x, torch.stack([y, y.cos()]), is_grads_batched=True)
+
+
+def tangent(layer, x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(layer(forward_ad.make_dual(x, x.cos()))).tangent
+
+
+def under_autocast(layer, x):
+    with torch.autocast("cpu"):
+        return step(layer, x)
+
+
+def without_gradients(layer, x):
+    with torch.inference_mode():
+        return layer(x), *layer.buffers()
+
+
+def used_twice(layer, x):
+    return torch.autograd.grad((layer(x) * layer(x.sin())).sum(), x)
+
+
+def frozen_input(layer, x):
+    layer[0].bias.requires_grad_(False)
+    return torch.autograd.grad(layer(x.detach()).square().sum(), layer[0].weight)
+
+
+DERIVATIVES = second_order, batched_gradients, tangent, used_twice, frozen_input
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+@pytest.mark.parametrize("use", [*DERIVATIVES, under_autocast, without_gradients])
+def test_autograd_works_as_before(ran, use):
+    x, plain = torch.randn(SHAPE, requires_grad=True), block()
+    assert_close(use(converted(plain), x), use(plain, x), rtol=1e-4, atol=1e-4)
+    assert set(ran) == (set() if use is tangent else {"batch_norm", "indexed_maximum"})
+
+
+@pytest.mark.parametrize("watched", [None, 0, 1])
+def test_a_checkpoint_may_run_once_here_and_once_in_pytorch(ran, watched):
+    x, plain = torch.randn(SHAPE, requires_grad=True), block()
+    blocks = [torch.device("cpu") if run == watched else nullcontext() for run in range(2)]
+    y = checkpoint(converted(plain), x, use_reentrant=False, context_fn=lambda: blocks)
+    found, expected = (torch.autograd.grad(y.square().sum(), x) for y in (y, plain(x)))
+    assert_close(found, expected, rtol=1e-4, atol=1e-4)
+    assert len(ran) == (4 if watched is None else 2)
+
+
+class NormThenPool(nn.BatchNorm2d):
+    """Like timm's norms, it calls the function itself, and has layers of its own."""
+
+    def __init__(self, channels):
+        super().__init__(channels)
+        self.after = nn.Sequential(nn.Conv2d(channels, channels, 1), nn.MaxPool2d(2))
+
+    def forward(self, x, gain=2):
+        given = self.running_mean, self.running_var, self.weight, self.bias
+        return gain * self.after(nn.functional.batch_norm(x, *given, training=True))
+
+
+@pytest.mark.parametrize("kind", [nn.BatchNorm2d, NormThenPool])
+def test_a_layer_keeps_its_state_hooks_and_kind(ran, kind):
+    x, plain, seen = torch.randn(SHAPE), norm(kind=kind), []
+    ours = converted(plain)
+    assert_close(ours.state_dict(), plain.state_dict())
+    twins = [copy.deepcopy(ours), pickle.loads(pickle.dumps(ours)), ours]
+    ours.register_forward_hook(lambda _, inputs, y: seen.append(type(y)))
+    ours.register_full_backward_hook(lambda *_: seen.append("backward"))
+    expected = step(plain, x)
+    for twin in twins:
+        assert isinstance(twin, kind)
+        assert_close(step(twin, x), expected, rtol=1e-4, atol=1e-4)
+    assert ran.count("batch_norm") == 3 and seen == [torch.Tensor, "backward"]
+    assert type(nn.SyncBatchNorm.convert_sync_batchnorm(ours)) is nn.SyncBatchNorm
+    assert type(revert(ours)) is kind
+
+
+def test_fx_keeps_the_layers_whole():
+    nodes = torch.fx.symbolic_trace(converted(block())).graph.nodes
+    assert [node.op for node in nodes][1:-1] == ["call_module"] * 3
+
+
+def test_a_model_without_convolutions_is_left_alone():
+    with pytest.warns(ConversionWarning, match="nothing was converted"):
+        assert type(convert(block())[0]) is nn.BatchNorm2d
+
+
+def test_without_compiled_kernels_the_layers_are_pytorchs(ran, monkeypatch):
+    monkeypatch.setattr(launches.library, "BUILDS", [])
+    x, plain = torch.randn(SHAPE), block()
+    assert_close(step(converted(plain), x), step(plain, x), rtol=0, atol=0)
+    assert not ran
