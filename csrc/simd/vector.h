@@ -114,7 +114,21 @@ INLINE Vector merged(Vector a, Vector b) {
     return interleave<Size, 0>(a, b, EACH_LANE) + interleave<Size, 1>(a, b, EACH_LANE);
 }
 
-// Returns the four vectors' sums in its first four lanes.
+// Each quad of lanes gets the sums of the two pairs that a has there, and then those of b.
+template <Index... Lane>
+INLINE Vector pairs_added(Vector a, Vector b, std::integer_sequence<Index, Lane...>) {
+    return shuffle<(Lane / 4 * 4 + Lane % 2 * 2 + Lane % 4 / 2 * LANES)...>(a, b) +
+           shuffle<(Lane / 4 * 4 + Lane % 2 * 2 + Lane % 4 / 2 * LANES + 1)...>(a, b);
+}
+
+// Returns the four vectors' sums in each quad of lanes.
 INLINE Vector sums_of_lanes(Vector a, Vector b, Vector c, Vector d) {
-    return folded<4>(merged<2>(merged<1>(a, b), merged<1>(c, d)));
+    const Vector ab = pairs_added(a, b, EACH_LANE), cd = pairs_added(c, d, EACH_LANE);
+    return folded<4>(pairs_added(ab, cd, EACH_LANE));
+}
+
+// Fills each quad of lanes with one of its own.
+template <Index Which, Index... Lane>
+INLINE Vector from_quads(Vector value, std::integer_sequence<Index, Lane...>) {
+    return shuffle<(Lane / 4 * 4 + Which)...>(value, value);
 }

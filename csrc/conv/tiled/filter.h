@@ -38,6 +38,11 @@ class Filter {
 
     Index source_step, target_step, tap_step;
 
+    // At most `count` of a part's source channels, from `first` on.
+    FilterPart some(FilterPart part, Index first, Index count) const {
+        return {part.offset + first * source_step, min(count, part.sources - first), part.targets};
+    }
+
     // Backward-data reads a short run from each filter. Without this, each read stalls.
     INLINE void prefetch_runs(const Element* data, FilterPart part) const {
         if (target_step > 1 && target_step < source_step)

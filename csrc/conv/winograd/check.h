@@ -1,44 +1,49 @@
 // Holding Winograd's forward and backward-data passes to the promise of docs/accuracy.md.
 //
 // A result stands if its S, the sum of its own terms' magnitudes, is large enough to allow its
-// estimated error (growth.h). For each position and block, these steps follow while there is doubt:
-// 1. An error that needs no spectrum, against a bound of S from norms alone (weights.h).
-// 2. The error that the square's spectrum shows, against that bound.
-// 3. One and a half times that error, against the magnitudes of a few large terms.
-// 4. The plain sum.
+// estimated error (errors.h). For each position and block, these steps follow while there is doubt:
+// 1. A bound of S from norms alone (weights.h), for the block's worst filter and then for each.
+// 2. The magnitudes of a few large terms.
+// 3. The plain sum.
 #pragma once
 
-#include "conv/winograd/growth.h"
+#include "conv/winograd/errors.h"
 #include "conv/winograd/plain.h"
+#include "conv/winograd/summary.h"
 
 namespace winograd {
 
 class Check {
   public:
-    // The planes that follow a panel's spectra: the summaries and, if it is frozen, the taps.
+    // The planes that follow a panel's spectra: its summary and, if it is frozen, the taps.
     static Index planes(const Plan& plan) {
         return Summariser::planes(plan) + plan.frozen * plan.taps();
     }
 
-    APART Check(const Blocking& cut, const Decomposition& parts, const Spectra& outputs,
-                Arena& arena, Ahead& ahead)
+    APART Check(const Blocking& cut, const Decomposition& parts, const Spectra& inputs,
+                const Spectra& outputs, Arena& arena, Ahead& ahead)
         : cut(cut), plan(cut.plan), outputs(outputs), products(parts.products()),
-          terms(parts.terms() / parts.target_phases),
-          spectra(parts.planes() * cut.plane), summariser(cut, arena),
-          around(plan, parts, arena), errors(cut, parts, outputs, around, arena),
+          sum_count(parts.sums()), taps_at((parts.planes() + Summariser::planes(plan)) * cut.plane),
+          mirror(plan.taps(), cut.width, arena), summariser(cut, parts, arena),
+          around(plan, parts, arena), errors(cut, parts, inputs, around, arena),
           plain(cut, arena, ahead), chunks(arena.take<Chunk>(cut.chunks)),
           unpacked(arena.take(plan.frozen ? 0 : plan.taps() * cut.plane)),
-          doubts(arena.take<Index>(plan.tile_at(0).positions())) {}
+          profile(arena.take(sum_count)), doubts(arena.take<Index>(plan.tile_at(0).positions())) {}
 
-    template <class Item>
-    Item* taps_in(Item* panel) const {
-        return panel + spectra + Summariser::planes(plan) * cut.plane;
+    // Gives the reflected taps of a panel's slab from channel `first` on. Slabs must come in order.
+    APART void read_slab(const Element* data, FilterPart part, Index first, Real* panel, Panel to) {
+        if (first % GROUP == 0) {
+            const FilterPart group = cut.filter.some(part, first, GROUP);
+            Real* const place = plan.frozen ? panel + taps_at + first * cut.width : unpacked;
+            cut.filter.read(data, group, cut.panel(place));
+            summariser.add_taps(cut.panel(place), group, first, panel);
+            mirror.begin(cut.panel(place), group);
+        }
+        mirror.reflect(first % GROUP, cut.filter.some(part, first, LANES), to);
     }
 
-    // Takes in a panel's source channels from `first` on, of which there are `all`.
-    void summarise(Panel taps, FilterPart slab, Index first, Index all, Real* panel) {
-        const bool is_last = first + slab.sources == all;
-        summariser.add(taps, slab, first, is_last, (Summary*)(panel + spectra));
+    void end_slab(const Term* list, FilterPart part, Index first, Real* panel) {
+        summariser.add_spectra(list, part, first, panel);
     }
 
     void begin_item(const Element* data) { w = data, gave_up = false; }
@@ -60,20 +65,24 @@ class Check {
 
     void add_panel(const Real* panel, FilterPart part, Index chunk) {
         chunks[chunk] = {panel, part}, vectors = ceil_div(part.targets, LANES), unpacked_chunk = -1;
-        const Summary* own = (const Summary*)(panel + spectra);
-        if (chunk == 0) std::copy_n(own, vectors, filters);
+        const Summary* own = summariser.summaries(panel);
+        if (chunk == 0) std::copy_n(own, vectors, filters), std::fill_n(profile, sum_count, 0);
         for (Index v = 0; chunk > 0 && v < vectors; v++) filters[v].add(own[v]);
+        const Real* other = summariser.profile(panel);
+        for (Index sum = 0; sum < sum_count; sum++) profile[sum] = max(profile[sum], other[sum]);
+    }
+
+    // This must come before the products at a point.
+    void reflect(Index chunk, Index point) {
+        errors.reflect(chunk, point, chunks[chunk].part.sources);
     }
 
     // Tells whether the block's results can go out as they are. If not, they go to `sums`.
     APART bool vouches() {
         if (gave_up) return doubt_all(), false;
+        estimate_errors();
         Lanes is_fractional{};
-        for (Index v = 0; v < vectors; v++) {
-            norms[v] = filters[v].weights.norm(plan.source_channels());
-            growths[v] = Growth(filters[v], norms[v], cut, terms, around.has_faint());
-            is_fractional |= filters[v].is_fractional;
-        }
+        for (Index v = 0; v < vectors; v++) is_fractional |= filters[v].is_fractional;
         rounds = !any(is_fractional) && plain.is_whole();
         if (rounds) return doubt_rounding(), false;
         doubt_bounds();
@@ -101,8 +110,9 @@ class Check {
     const Blocking& cut;
     const Plan& plan;
     const Spectra& outputs;
-    const Index products;        // of a square
-    const Index terms, spectra;  // the terms of one sum, and the elements of a panel's spectra
+    const Index products, sum_count;  // of a square
+    const Index taps_at;              // in a frozen panel
+    FilterMirror mirror;
     Summariser summariser;
     Surroundings around;
     Errors errors;
@@ -110,19 +120,30 @@ class Check {
     Chunk* const chunks;
     const Element* w;
     Real* const unpacked;  // the taps of one chunk
+    Real* const profile;   // of all chunks
     Index* const doubts;   // positions
     Index unpacked_chunk, doubt_count, positions;
     bool rounds, gave_up;
     Index vectors;  // of the block
     Summary filters[MOST_VECTORS];
-    Vector norms[MOST_VECTORS];
-    Growth growths[MOST_VECTORS];
+    Vector scales[MOST_VECTORS];
+
+    APART void estimate_errors() {
+        Vector whole{}, evenness = splat(1);
+        for (Index v = 0; v < vectors; v++) {
+            scales[v] = filters[v].scale(plan.taps());
+            const Vector share = filters[v].norm(plan.taps() * plan.source_channels()) / scales[v];
+            whole = greater(scales[v] == 0 ? 0 : share * share, whole);
+            evenness = lesser(filters[v].evenness, evenness);
+        }
+        errors.estimate(profile, largest_of<1>(whole)[0], -largest_of<1>(-evenness)[0]);
+    }
 
     template <class Test>
     INLINE void list_doubts(Test is_doubtful) {
         Index count = 0;
         for (Index first = 0; first < positions; first += LANES) {
-            const Lanes found = is_doubtful(around.from(first), first);
+            const Lanes found = is_doubtful(first);
             for (Index at = 0; any(found) && at < min(LANES, positions - first); at++)
                 doubts[count] = first + at, count -= found[Sizes::lane(at)];
         }
@@ -144,40 +165,25 @@ class Check {
 
     // Whole operands have whole results. Rounding finds those, if the error is under a half.
     void doubt_rounding() {
-        Vector errors{};
-        for (Index v = 0; v < vectors; v++) {
-            const Vector own = growths[v].ceiling() * norms[v];
-            errors = greater(errors, lesser(own, splat(Limits::infinity())));  // NaN is infinite
-        }
-        const Real error = largest_of<1>(errors)[0] * ROUNDOFF;
-        list_doubts([&](const Sizes& at, Index) { return ~(error * at.reach < Real(0.5)); });
+        Vector worst{};
+        for (Index v = 0; v < vectors; v++)  // a NaN counts as infinite
+            worst = greater(worst, lesser(scales[v], splat(Limits::infinity())));
+        const Real unit = largest_of<1>(worst)[0] * Roundings::WORST * ROUNDOFF;
+        list_doubts([&](Index first) { return ~(unit * errors.from(first) < Real(0.5)); });
     }
 
-    // Steps 1 and 2, for the block's worst filter.
+    // Step 1, for the block's worst filter.
     void doubt_bounds() {
         Bound bound;
-        Vector unseen{};
-        for (Index v = 0; v < vectors; v++) {
-            bound.include(filters[v].weights, norms[v]);
-            unseen = greater(unseen, growths[v].unseen());
-        }
-        auto may_lack = [&](const Sizes& at, Vector needed) INLINED {
-            return bound.may_lack(needed * at.reach, at.sum, at.norm, at.spread);
-        };
-        const Vector share = largest_of<1>(unseen) / PROMISED;
-        Lanes found{};
-        for (Index first = 0; first < positions && !any(found); first += LANES)
-            found = may_lack(around.from(first), share);
-        doubt_count = 0;
-        if (!any(found)) return;
-        errors.measure(norms, growths, vectors);
-        list_doubts([&](const Sizes& at, Index first) {
-            return may_lack(at, errors.growth_from(first) / PROMISED);
+        for (Index v = 0; v < vectors; v++) bound.include(filters[v].weights, scales[v]);
+        list_doubts([&](Index first) {
+            const Sizes& at = around.from(first);
+            return bound.may_lack(errors.from(first) / PROMISED, at.sum, at.norm, at.spread);
         });
     }
 
-    // Step 2 for each filter, and step 3. A position's row of `sums` holds the S that it lacks.
-    // Step 3 costs about half a plain sum, so it stops if it clears too few of a sample.
+    // Step 1 for each filter, and step 2. A position's row of `sums` holds the S that it lacks.
+    // Step 2 may cost half a plain sum, so it stops if it clears too few of a sample.
     APART void look_closer() {
         constexpr Index SAMPLE = 16;
         with_constant<1, MOST_VECTORS>(vectors, [&](auto count) INLINED {
@@ -196,40 +202,38 @@ class Check {
         std::memmove(kept, rest, (end - rest) * sizeof(Index));
     }
 
-    // Moves the positions that step 3 does not clear to the front, and returns their end.
+    // Moves the positions that step 2 does not clear to the front, and returns their end.
     APART Index* uncleared(Index* first, Index* end) {
         for (Index chunk = 0; chunk < cut.chunks && first < end; chunk++) {
             plain.rank(chunk, chunks[chunk].part.sources);
-            const Real* taps = taps_of(chunk);
-            auto is_cleared = [&](Index at) { return plain.probe(at, vectors, taps, chunk); };
-            end = std::remove_if(first, end, is_cleared);
+            with_constant<1, MOST_VECTORS>(vectors, [&](auto count) INLINED {
+                end = plain.probe<count.value>(first, end, taps_of(chunk), chunk);
+            });
         }
         return end;
     }
 
     template <int Vectors>
     INLINE void doubt_lanes() {
-        Vector floors[Vectors], shortfalls[Vectors], of_tap[Vectors], ceiling[Vectors];
+        Vector floors[Vectors], shortfalls[Vectors], of_tap[Vectors];
         UNROLL for (int v = 0; v < Vectors; v++) {
             const Weights& weights = filters[v].weights;
-            floors[v] = weights.floor, ceiling[v] = growths[v].ceiling() * norms[v];
+            floors[v] = weights.floor;
             shortfalls[v] = root(weights.shortfall), of_tap[v] = root(weights.tap_shortfall);
         }
         Index kept = 0;
         for (const Index* at = doubts; at < doubts + doubt_count; at++) {
             const Sizes& sizes = around.from(*at & -LANES);
             const Index lane = Sizes::lane(*at & (LANES - 1));
-            const Real* error = errors.at(*at);
-            const Real unit = sizes.reach[lane] / PROMISED;
+            const Real unit = errors.at(*at) / PROMISED;
             Lanes doubtful{};
             UNROLL for (int v = 0; v < Vectors; v++) {
-                const Vector needed = load(error + v * LANES) * unit;
+                const Vector needed = scales[v] * unit;
                 const Vector lost =
                     lesser(shortfalls[v] * sizes.norm[lane], of_tap[v] * sizes.spread[lane]);
                 const Vector least = floors[v] * (sizes.sum[lane] - lost);
                 const Lanes lacks = ~((least > needed) | (needed == 0));
-                const Vector most = lesser(Real(1.5) * needed, ceiling[v] * unit);
-                const Vector or_nan = most + 0 * most;  // no sum can clear an infinite error
+                const Vector or_nan = needed + 0 * needed;  // no sum can clear an infinite error
                 store(plain.sums() + *at * cut.width + v * LANES, lacks ? or_nan : 0);
                 doubtful |= lacks;
             }
@@ -239,7 +243,7 @@ class Check {
     }
 
     const Real* taps_of(Index chunk) {
-        if (plan.frozen) return taps_in(chunks[chunk].panel);
+        if (plan.frozen) return chunks[chunk].panel + taps_at;
         if (std::exchange(unpacked_chunk, chunk) != chunk)
             cut.filter.read(w, chunks[chunk].part, cut.panel(unpacked));
         return unpacked;

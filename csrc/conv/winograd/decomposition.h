@@ -26,6 +26,7 @@ struct Spacing {
     Index square_of(Index position) const {
         return position / (cells * step) * lattices + position % step / apart;
     }
+    Index cell_of(Index position) const { return position / step % cells; }
     Index phase_of(Index position) const { return position % apart; }
     Index squares(Index positions) const {
         const Index period = cells * step;
@@ -146,6 +147,7 @@ class Decomposition {
     }
 
     Index terms() const { return phases * pieces; }
+    Index sums() const { return target_phases * points; }    // of a square's spectrum
     Index products() const { return count(&Points::live); }  // for a square
     Index planes() const { return count(&Points::stored); }  // of a panel
 

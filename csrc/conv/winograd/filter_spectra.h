@@ -13,27 +13,30 @@ static_assert(FILTER_HALFWAY >= MOST_POINTS * MOST_TAPS * MOST_VECTORS * LANES);
 // Spectra go back in the reverse order.
 class FilterSpectra {
   public:
-    FilterSpectra(const Decomposition& parts, FilterPart part, Panel taps, Panel spectra,
-                  Real* halfway)
-        : deep(parts.axes[1]), high(parts.axes[2]), wide(parts.axes[3]), part(part), taps(taps),
+    // `taps` holds one slab at a time, and `spectra` is the whole panel.
+    FilterSpectra(const Decomposition& parts, Panel taps, Panel spectra, Real* halfway)
+        : deep(parts.axes[1]), high(parts.axes[2]), wide(parts.axes[3]), taps(taps),
           spectra(spectra), halfway(halfway), flat(high.points == 1),
-          batch(flat ? part.sources : FILTER_HALFWAY / (high.points * wide.taps * taps.width)) {}
+          batch(flat ? LANES : FILTER_HALFWAY / (high.points * wide.taps * taps.width)) {}
 
-    APART void read(const Term& term) {
-        link(term, false);
-        for (Index first = 0; first < part.sources; first += batch) {
-            const Index at = first * taps.width, count = min(batch, part.sources - first);
-            run(high.transforms->from_filter, columns, count, at, 0);
-            run(wide.transforms->from_filter, rows, count, 0, at);
+    // These two take a slab that begins at the panel's channel `start`. An object does only one.
+    APART void read(const Term& term, FilterPart slab, Index start) {
+        if (std::exchange(linked, &term) != &term) link(term, false);
+        for (Index first = 0; first < slab.sources; first += batch) {
+            const Index at = first * taps.width, count = min(batch, slab.sources - first);
+            const Index in_panel = start * taps.width + at;
+            run(high.transforms->from_filter, columns, count, slab.targets, at, 0);
+            run(wide.transforms->from_filter, rows, count, slab.targets, 0, in_panel);
         }
     }
 
-    APART void write(const Term& term) {
-        link(term, true);
-        for (Index first = 0; first < part.sources; first += batch) {
-            const Index at = first * taps.width, count = min(batch, part.sources - first);
-            run(wide.transforms->to_filter, rows, count, at, 0);
-            run(high.transforms->to_filter, columns, count, 0, at);
+    APART void write(const Term& term, FilterPart slab, Index start) {
+        if (std::exchange(linked, &term) != &term) link(term, true);
+        for (Index first = 0; first < slab.sources; first += batch) {
+            const Index at = first * taps.width, count = min(batch, slab.sources - first);
+            const Index in_panel = start * taps.width + at;
+            run(wide.transforms->to_filter, rows, count, slab.targets, in_panel, 0);
+            run(high.transforms->to_filter, columns, count, slab.targets, 0, at);
         }
     }
 
@@ -44,12 +47,12 @@ class FilterSpectra {
     };
 
     const Axis &deep, &high, &wide;
-    const FilterPart part;
     const Panel taps, spectra;
     Real* const halfway;
     const bool flat;    // the columns need no transform
     const Index batch;  // source channels at a time
     Sweeps columns, rows;
+    const Term* linked = nullptr;
 
     // Lists the columns that have taps, and the rows that have planes.
     void link(const Term& term, bool back) {
@@ -96,11 +99,12 @@ class FilterSpectra {
         return term.stores(point) ? spectra.data + term.plane[point] * spectra.plane : nullptr;
     }
 
-    void run(Sweeper<Real> sweeper, Sweeps& sweeps, Index sources, Index from, Index to) const {
-        const bool full = part.targets == taps.width;
+    void run(Sweeper<Real> sweeper, Sweeps& sweeps, Index sources, Index targets, Index from,
+             Index to) const {
+        const bool full = targets == taps.width;
         for (Sweep<Real>* line = sweeps.list; line < sweeps.list + sweeps.count; line++) {
             line->inner = {full ? 1 : sources, taps.width, taps.width};
-            line->width = full ? sources * taps.width : part.targets;
+            line->width = full ? sources * taps.width : targets;
             sweeper(*line, from, to);
         }
     }

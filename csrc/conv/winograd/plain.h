@@ -32,20 +32,17 @@ class Plain : Direct<false> {
         return whole = !any(found);
     }
 
-    // Subtracts a few large terms' magnitudes from a position's sums. Tells if none stays above 0.
-    INLINE bool probe(Index position, Index vectors, const Real* taps, Index chunk) {
-        const Place place = places[position];
-        const Real* first = patch.data + place.start + probes_at(chunk);
-        bool is_cleared = true;
-        for (Index at = 0; at < vectors * LANES; at += LANES) {
-            Real* kept = sums() + position * cut.width + at;
-            const Vector lack = load(kept);
-            if (any(lack != lack)) return false;
-            if (!any(lack > 0)) continue;
-            const Vector left = probe_vector(lack, *place.phase, first, taps + at);
-            store(kept, left), is_cleared &= !any(~(left <= 0));
+    // Subtracts a few large terms' magnitudes from the sums of some positions, tap by tap. Moves
+    // those that still have a sum above 0, or a NaN, to the front, and returns their end.
+    template <int Vectors>
+    APART Index* probe(Index* first, Index* end, const Real* taps, Index chunk) {
+        const Index each = ceil_div(plan.taps(), phase_count);
+        const Index steps = min(ROUNDS * each, ceil_div(each * cut.chunk, 2 * PROBE_COST));
+        for (Index step = 0; step < steps && first < end; step++) {
+            cost += (end - first) * Vectors * PROBE_COST;
+            end = probe_tap<Vectors>(first, end, taps, chunk, step);
         }
-        return is_cleared;
+        return end;
     }
 
     // Returns what the probes have cost since the last call, in terms of one vector's plain sum.
@@ -106,7 +103,7 @@ class Plain : Direct<false> {
   private:
     using Lane = std::conditional_t<SINGLE, std::int32_t, std::int64_t>;
     static constexpr int PROBES = min<Index>(8, LANES), ROUNDS = 2, UNKNOWN = -1;
-    static constexpr Index PROBE_COST = 32;  // one tap's probes take as long as so many terms
+    static constexpr Index PROBE_COST = 20;  // one tap's probes take as long as so many terms
     static constexpr Lane NUMBER = 1023;  // no chunk has more channels
 
     // A cell's large channels in one chunk: the largest in each lane, and in a second round the
@@ -115,7 +112,8 @@ class Plain : Direct<false> {
         Real size[PROBES];
         Lane row[PROBES];  // in a plane of taps
     };
-    static constexpr Index PROBE_ELEMENTS = ROUNDS * sizeof(Probes) / sizeof(Real);
+    static constexpr Index ROUND_ELEMENTS = sizeof(Probes) / sizeof(Real);
+    static constexpr Index PROBE_ELEMENTS = ROUNDS * ROUND_ELEMENTS;
 
     // Where a position's window starts in the patch, and which taps reach it.
     struct Place {
@@ -138,22 +136,45 @@ class Plain : Direct<false> {
         return round_up(sources.count, LANES) + chunk * PROBE_ELEMENTS;
     }
 
-    INLINE Vector probe_vector(Vector lack, const Phase& phase, const Real* cells,
-                               const Real* taps) {
-        Index budget = ceil_div(phase.tap_count * cut.chunk, 2 * PROBE_COST);  // half a plain sum
-        // The middle tap goes first: it reads no padding, and its weights tend to be the largest.
-        for (int round = 0; round < ROUNDS; round++)
-            for (Index left = phase.tap_count, at = left / 2; left > 0; left--) {
-                const Segment* tap = phase.taps + at;
-                if (++at == phase.tap_count) at = 0;
-                const Probes& probes = ((const Probes*)(cells + tap->a))[round];
-                Vector found{};
-                UNROLL for (int p = 0; p < PROBES; p++)
-                    found += probes.size[p] * magnitude(load(taps + tap->b + probes.row[p]));
-                lack -= found, cost += PROBE_COST;
-                if (!any(lack > 0) || --budget == 0) return lack;
+    // The middle tap goes first: it reads no padding, and its weights tend to be the largest.
+    template <int Vectors>
+    INLINE Index* probe_tap(Index* first, Index* end, const Real* taps, Index chunk, Index step) {
+        const Index width = cut.width;
+        Real* const lacks = sums();
+        const Phase* phase = nullptr;
+        const Real *cells = nullptr, *weights = nullptr;
+        Index* kept = first;
+        for (const Index* at = first; at < end; at++) {
+            const Index position = *at;
+            const Place place = places[position];
+            if (std::exchange(phase, place.phase) != place.phase) {
+                const Index count = phase->tap_count;
+                cells = nullptr;
+                if (step < ROUNDS * count) {
+                    const Segment& tap = phase->taps[(count / 2 + step) % count];
+                    cells = patch.data + tap.a + probes_at(chunk) + step / count * ROUND_ELEMENTS;
+                    weights = taps + tap.b;
+                }
             }
-        return lack;
+            *kept = position;
+            kept += !cells || subtract<Vectors>(*(const Probes*)(cells + place.start), weights,
+                                                lacks + position * width);
+        }
+        return kept;
+    }
+
+    template <int Vectors>
+    static INLINE bool subtract(const Probes& probes, const Real* weights, Real* lack) {
+        Vector found[Vectors] = {};
+        UNROLL for (int p = 0; p < PROBES; p++)
+            UNROLL for (int v = 0; v < Vectors; v++)
+                found[v] += probes.size[p] * magnitude(load(weights + probes.row[p] + v * LANES));
+        Lanes remains{};
+        UNROLL for (int v = 0; v < Vectors; v++) {
+            const Vector left = load(lack + v * LANES) - found[v];
+            store(lack + v * LANES, left), remains |= ~(left <= 0);
+        }
+        return any(remains);
     }
 
     Line<Real> channels_of(Index cell, Range channels) const {

@@ -1,134 +1,162 @@
 // What Winograd's check knows about the filters. It is gathered as a panel is packed, and the
-// panel holds it. Each lane is one filter.
+// panel holds it: a Summary for each vector of filters, and then the panel's profile.
+//
+// The profile has a number for each sum of a square's spectrum. It is the worst filter's squared
+// spectrum, times the roundings that it goes through, over that filter's squared scale.
 #pragma once
 
-#include "conv/tiled/blocking.h"
+#include "conv/winograd/roundings.h"
 #include "conv/winograd/weights.h"
 
 namespace winograd {
 
-constexpr Index LONGEST_RUN = 64;  // of channels that are summed in registers at a time
-
+// Each lane is one filter.
 struct Summary {
-    Weights weights;       // its squares are those of the largest tap
-    Vector all_squares{};  // of all taps
-    Vector heaviest{};     // the most squares that a tap has in one run of channels
-    Vector alike{};        // a run's weights that are as large as a recent one, beyond chance
-    Vector drifts{};       // the squares of the most that each tap's running sum has reached
-    Vector recoil{};       // the most by which such a sum has then come back
+    Weights weights;             // its squares are the most that a tap has in a group of channels
+    Vector evenness = splat(1);  // a tap's least share of another's squares there, unless it is 0
+    Vector all_squares{};
     Lanes is_fractional{};
+
+    // Errors are counted in units of this. Where squares underflow, it alone covers any spectrum.
+    INLINE Vector scale(Index taps) const { return weights.norm(64 * taps * GROUP); }
+
+    // Of all `count` weights.
+    INLINE Vector norm(Index count) const {
+        return norm_of(all_squares, weights.largest * root(splat(count)));
+    }
 
     // Takes in the summary of other source channels.
     INLINE void add(const Summary& other) {
-        weights.squares += other.weights.squares, weights.shortfall += other.weights.shortfall;
+        weights.shortfall += other.weights.shortfall;
         weights.tap_shortfall += other.weights.tap_shortfall;
-        weights.largest = greater(weights.largest, other.weights.largest);
         weights.floor = lesser(weights.floor, other.weights.floor);
-        all_squares += other.all_squares, heaviest = greater(heaviest, other.heaviest);
-        alike = greater(alike, other.alike), recoil = greater(recoil, other.recoil);
-        drifts += other.drifts, is_fractional |= other.is_fractional;
+        add_sizes(other.weights, other.all_squares);
+        evenness = lesser(evenness, other.evenness), is_fractional |= other.is_fractional;
+    }
+
+    // Starts from a panel's first few channels. `line` is the first tap's, and the others follow.
+    APART void begin(Line<Real> line, Index taps, Index plane) {
+        constexpr Real FLOOR = 0.26;  // of the mean weight
+        line.count = min(line.count, LANES);
+        Vector sum{};
+        for (Index tap = 0; tap < taps; tap++, line.first += plane)
+            line.each([&](Vector w) INLINED { sum += magnitude(w); });
+        *this = Summary{};
+        weights.set_floor(sum, taps * line.count, FLOOR);
+    }
+
+    // Takes in a group of channels.
+    APART void add(Line<Real> line, Index taps, Index plane) {
+        const Vector per_floor = 1 / weights.floor;
+        Vector shortfall{}, least = splat(Limits::max()), most{};  // of any tap
+        for (Index tap = 0; tap < taps; tap++, line.first += plane) {
+            if (!any(is_fractional)) is_fractional = line.fractions();
+            Weights sums;
+            line.each([&](Vector w) INLINED { sums.add(w, per_floor); });
+            shortfall = greater(shortfall, sums.shortfall), weights.shortfall += sums.shortfall;
+            least = sums.squares == 0 ? least : lesser(least, sums.squares);
+            most = greater(most, sums.squares), add_sizes(sums, sums.squares);
+        }
+        weights.tap_shortfall += shortfall, evenness = lesser(least / most, evenness);
+    }
+
+  private:
+    INLINE void add_sizes(const Weights& other, Vector squares) {
+        all_squares += squares;
+        weights.squares = greater(weights.squares, other.squares) + 0 * all_squares;  // NaN stays
+        weights.largest = greater(weights.largest, other.largest);
     }
 };
 
 class Summariser {
   public:
+    // The planes that follow a panel's spectra. Each has room for a few rows.
     static Index planes(const Plan& plan) {
-        return ceil_div(sizeof(Summary) / sizeof(Vector), min(LANES, plan.source_channels()));
+        const Index rows = sizeof(Summary) / sizeof(Vector);
+        return ceil_div(rows + ceil_div(Decomposition(plan).sums(), LANES),
+                        min(LANES, plan.source_channels()));
     }
 
-    Summariser(const Blocking& cut, Arena& arena)
-        : count(cut.plan.taps()), all_taps(arena.take<Tap>(count * cut.width / LANES)) {}
+    Summariser(const Blocking& cut, const Decomposition& parts, Arena& arena)
+        : cut(cut), parts(parts), roundings(cut, parts), taps(cut.plan.taps()),
+          spectra(parts.planes() * cut.plane), size(parts.sums() * cut.width),
+          of_group(arena.take(size)), of_panel(arena.take(size)) {}
 
-    // Takes in the next slab of a panel, which begins at channel `first`.
-    APART void add(Panel slab, FilterPart part, Index first, bool is_last, Summary* summaries) {
-        const Index of_run = first % LONGEST_RUN + part.sources;  // channels so far
-        for (Index v = 0; v * LANES < part.targets; v++) {
-            auto line = [&](Index tap) INLINED {
-                return Line<Real>{slab.data + tap * slab.plane + v * LANES, part.sources,
-                                  slab.width};
-            };
-            Summary& summary = summaries[v];
-            Tap* const taps = all_taps + v * count;
-            if (first == 0) sample(line, summary), std::fill_n(taps, count, Tap{});
-            for (Index tap = 0; tap < count && !any(summary.is_fractional); tap++)
-                summary.is_fractional = line(tap).fractions();
-            const Vector per_floor = 1 / summary.weights.floor;
-            for (Index number = 0; number < count; number++) {
-                Tap& tap = taps[number];
-                if (first % RECENT == 0) tap.bins = Lanes{};
-                tap.add(line(number), per_floor, summary.weights.largest);
-            }
-            if (is_last || of_run == LONGEST_RUN) end_run(taps, of_run, summary);
-            if (is_last) gather(taps, summary);
+    const Summary* summaries(const Real* panel) const { return (const Summary*)(panel + spectra); }
+    const Real* profile(const Real* panel) const { return panel + profile_at(); }
+
+    // Takes in the taps of a group, which begins at the panel's channel `first`.
+    APART void add_taps(Panel group, FilterPart part, Index first, Real* panel) {
+        Summary* summary = (Summary*)(panel + spectra);
+        for (Index at = 0; at < part.targets; at += LANES, summary++) {
+            const Line<Real> line{group.data + at, part.sources, group.width};
+            if (first == 0) summary->begin(line, taps, group.plane);
+            summary->add(line, taps, group.plane);
         }
+        std::fill_n(of_group, size, 0);
+        if (first == 0) std::fill_n(of_panel, size, 0);
+    }
+
+    // Takes in the spectra of the panel's slab from channel `first` on.
+    APART void add_spectra(const Term* terms, FilterPart part, Index first, Real* panel) {
+        const Index count = min(LANES, part.sources - first), end = first + count;
+        for (Index term = 0; term < parts.terms(); term++)
+            add_term(terms[term], {panel + first * cut.width, count, cut.width}, part.targets,
+                     roundings.after(term, first),
+                     of_group + term / roundings.terms * parts.points * cut.width);
+        if (end % GROUP && end < part.sources) return;
+        for (Index at = 0; at < size; at += LANES)
+            store(of_panel + at, greater(load(of_panel + at), load(of_group + at)));
+        if (end == part.sources) write_profile(terms, part.targets, panel);
     }
 
   private:
-    static constexpr Real FLOOR = 0.26;  // of the mean weight
-    static constexpr Index RECENT = 32;  // channels, among which weights are compared
+    const Blocking& cut;
+    const Decomposition& parts;
+    const Roundings roundings;
+    const Index taps, spectra;  // the latter in elements of a panel
+    const Index size;
+    Real *const of_group, *const of_panel;  // a row for each sum; a panel has its groups' greatest
 
-    struct Tap {
-        Vector squares{}, shortfall{}, total{}, drift{};
-        Vector of_run{};  // squares
-        Lanes alike{};    // in this run
-        Lanes bins{};     // a bit for each that has a recent weight
+    Index profile_at() const { return spectra + sizeof(Summary) / sizeof(Vector) * cut.width; }
 
-        // A weight's bin is the first five bits of its fraction. Before that it is added to a share
-        // of the largest, so weights whose terms may be lost are all alike. Zeros round nothing.
-        INLINE void add(Line<Real> line, Vector per_floor, Vector& largest) {
-            const Vector base = largest / 64;
-            Weights sums;
-            Vector sum{};
-            Lanes seen = bins, again = alike;
-            line.each([&](Vector w) INLINED {
-                sums.add(w, per_floor), sum += w;
-                const Lanes bin = (Lanes)(magnitude(w) + base) >> (Limits::digits - 6) & 31;
-                const Lanes bit = (Lanes{} + 1) << bin & (w != 0);
-                again -= (seen & bit) != 0, seen |= bit;
-            });
-            bins = seen, alike = again, of_run += sums.squares, shortfall += sums.shortfall;
-            drift = greater(drift, magnitude(total += sum));
-            largest = greater(largest, sums.largest);
+    INLINE void add_term(const Term& term, Line<Real> slab, Index targets, Real weight,
+                         Real* sums) const {
+        for (Index point = 0; point < parts.points; point++, sums += slab.step) {
+            if (term.plane[point] < 0) continue;
+            for (Index at = 0; at < targets; at += LANES) {
+                const Real* from = slab.first + term.plane[point] * cut.plane + at;
+                Vector squares[2] = {};
+                auto add = [&](Index row) INLINED {
+                    const Vector value = pinned(load(from + row * slab.step));
+                    squares[row % 2] += value * value;
+                };
+                if (slab.count == LANES) UNROLL for (Index row = 0; row < LANES; row++) add(row);
+                else UNROLL for (Index row = 0; row < LANES; row++) if (row < slab.count) add(row);
+                store(sums + at, load(sums + at) + weight * (squares[0] + squares[1]));
+            }
         }
-    };
-
-    const Index count;
-    Tap* const all_taps;
-
-    // Starts a summary from a panel's first few channels.
-    template <class Lines>
-    INLINE void sample(Lines line, Summary& summary) const {
-        Vector sum{};
-        for (Index tap = 0; tap < count; tap++)
-            line(tap).each([&](Vector w) INLINED { sum += magnitude(w); });
-        summary = Summary{};
-        summary.weights.set_floor(sum, count * line(0).count, FLOOR);
     }
 
-    // Some weights find their bin taken by chance. The mean over the taps is near that share.
-    INLINE void end_run(Tap* taps, Index channels, Summary& summary) const {
-        Lanes alike{};
-        for (Tap* tap = taps; tap < taps + count; tap++) {
-            summary.heaviest = greater(summary.heaviest, tap->of_run);
-            tap->squares += tap->of_run, alike += tap->alike;
-            tap->of_run = Vector{}, tap->alike = Lanes{};
+    APART void write_profile(const Term* terms, Index targets, Real* panel) const {
+        Vector factors[MOST_VECTORS];
+        for (Index v = 0; v * LANES < targets; v++) {
+            const Vector scale = summaries(panel)[v].scale(taps);
+            factors[v] = scale < TINY ? 0 : 1 / (scale * scale);
         }
-        const Real share = Real(min(channels, RECENT) + 6) / 100;
-        const Real chance = share * channels + Real(1.1) * root(Real(channels) / count);
-        const Vector mean = __builtin_convertvector(alike, Vector) / Real(count);
-        summary.alike = greater(summary.alike, mean - chance);
-    }
-
-    INLINE void gather(const Tap* taps, Summary& summary) const {
-        Weights& all = summary.weights;
-        for (const Tap* tap = taps; tap < taps + count; tap++) {
-            const Lanes keeps_nan = all.squares != all.squares;
-            all.squares = keeps_nan ? all.squares : greater(all.squares, tap->squares);
-            all.shortfall += tap->shortfall;
-            all.tap_shortfall = greater(all.tap_shortfall, tap->shortfall);
-            summary.all_squares += tap->squares, summary.drifts += tap->drift * tap->drift;
-            summary.recoil = greater(summary.recoil, tap->drift - magnitude(tap->total));
+        for (Index sum = 0; sum < parts.sums(); sum++) {
+            Vector worst{};
+            for (Index v = 0; v * LANES < targets; v++)
+                worst = greater(load(of_panel + sum * cut.width + v * LANES) * factors[v], worst);
+            panel[profile_at() + sum] = largest_of<1>(worst)[0];
         }
+        // The filter's own transform errs in proportion to its taps, even where they cancel.
+        const Axis &high = parts.axes[2], &wide = parts.axes[3];
+        parts.each_product(terms, [&](Index, Index point, Index sum) {
+            const Real gain = high.transforms->gains.of_filter[point / wide.points] *
+                              wide.transforms->gains.of_filter[point % wide.points];
+            panel[profile_at() + sum] += roundings.of_filter() * gain;
+        });
     }
 };
 

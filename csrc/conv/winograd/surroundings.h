@@ -10,14 +10,15 @@
 namespace winograd {
 
 // For a cell: the sums over its channels of squares, magnitudes and squares, and 1 unless all are
-// zeros. Weighted sums of them give a position's squared reach, and for its window the sum, the
+// zeros. Weighted sums of them give a position's reach, and for its window the sum, the
 // squared norm and the number of cells.
 typedef Real Quad __attribute__((vector_size(4 * sizeof(Real)), aligned(1), may_alias));
 constexpr Index QUADS = LANES / 4;  // in a vector
 
-// For LANES positions. A result's error is in proportion to its `reach` and to its filter's norm.
+// For LANES positions.
 struct Sizes {
-    Vector reach, sum, norm;
+    Vector reach;   // the squares of the cells, weighted by how much their roundings count
+    Vector sum, norm;
     Vector spread;  // the norm, times the root of the number of cells that are not all zeros
 
     // Which of the positions is in a lane.
@@ -40,7 +41,7 @@ class Surroundings {
     }
 
     void begin(const Box& tile) {
-        target = tile, source = plan.source_of(tile), is_faint = false;
+        target = tile, source = plan.source_of(tile);
         std::fill_n(cells, source.positions() + QUADS, Quad{});
     }
 
@@ -79,16 +80,7 @@ class Surroundings {
     // Returns the sizes for the positions from `first` on, which is a multiple of LANES.
     const Sizes& from(Index first) const { return *(const Sizes*)(cells + first); }
 
-    // Whether some cell has many channels that are so faint that their terms may be lost.
-    bool has_faint() const { return is_faint; }
-
-    Real reach(Index position) const {
-        return from(position & -LANES).reach[Sizes::lane(position & (LANES - 1))];
-    }
-
   private:
-    static constexpr Real FAINT = 1024 * ROUNDOFF;  // of a cell's large channels
-
     // What a cell counts for, if it lies so far from the start of a position's square.
     struct Weight {
         Vector factors;
@@ -98,7 +90,7 @@ class Surroundings {
     const Plan& plan;
     const Decomposition& parts;
     Weight* weights[AXES];  // a list for each phase of the target and each cell of a square
-    bool weighed = false, is_faint;
+    bool weighed = false;
     Quad *cells, *spare;
     Box source, target;
 
@@ -107,38 +99,18 @@ class Surroundings {
     }
 
     template <int Count, class Item>
-    INLINE void add_cells(const Item* from, Index step, Index channels, Quad* to) {
-        Vector squares[Count] = {}, sums[Count] = {}, least = splat(Limits::max());
+    static INLINE void add_cells(const Item* from, Index step, Index channels, Quad* to) {
+        Vector squares[Count] = {}, sums[Count] = {};
         for (Index at = 0; at < channels; at += LANES) {
             UNROLL for (int i = 0; i < Count; i++) {
                 const Vector size = magnitude(load(from + i * step + at));
                 squares[i] += size * size, sums[i] += size;
-                least = lesser((Vector)((Lanes)size - 1), least);  // a zero turns to NaN: skipped
             }
         }
-        Lanes has_one{};
         UNROLL for (int i = 0; i < Count; i++) {
             const Vector both = folded<2>(merged<1>(squares[i], sums[i]));
             to[i] += Quad{both[0], both[1], both[2], both[3]};
-            has_one |= least * to[i][1] < FAINT * to[i][0];
         }
-        if (any(has_one) && !is_faint) is_faint = has_many_faint<Count>(from, step, channels, to);
-    }
-
-    // A term can be lost only after a large one, so the channels that come later need not be known.
-    template <int Count, class Item>
-    static INLINE bool has_many_faint(const Item* from, Index step, Index channels,
-                                      const Quad* sums) {
-        Vector limits[Count], counts[4] = {};
-        UNROLL for (int i = 0; i < Count; i++) limits[i] = splat(FAINT * sums[i][0] / sums[i][1]);
-        for (Index at = 0; at < channels; at += LANES) {
-            UNROLL for (int i = 0; i < Count; i++) {
-                const Vector size = magnitude(load(from + i * step + at));
-                counts[i] += ((size < limits[i]) & (size > 0)) ? splat(1) : 0;
-            }
-        }
-        const Real many = channels < 64 ? 4 : 8;  // a run of 64 may come in parts
-        return any(sums_of_lanes(counts[0], counts[1], counts[2], counts[3]) >= many);
     }
 
     // Notes which cells are not all zeros, and allows for their squares that have underflowed.
@@ -250,7 +222,7 @@ class Surroundings {
                                interleave<1, 0>(quads[2], quads[3], EACH_LANE)};
         const Vector odd[] = {interleave<1, 1>(quads[0], quads[1], EACH_LANE),
                               interleave<1, 1>(quads[2], quads[3], EACH_LANE)};
-        quads[0] = root(interleave<2, 0>(even[0], even[1], EACH_LANE));
+        quads[0] = interleave<2, 0>(even[0], even[1], EACH_LANE);
         quads[1] = interleave<2, 0>(odd[0], odd[1], EACH_LANE);
         quads[2] = root(interleave<2, 1>(even[0], even[1], EACH_LANE));
         quads[3] = quads[2] * root(interleave<2, 1>(odd[0], odd[1], EACH_LANE));

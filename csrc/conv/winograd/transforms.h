@@ -83,16 +83,18 @@ constexpr auto FROM_POINTS = TO_POINTS<Points, Terms, Scaled>.transposed();
 struct Gains {
     // For each tap, each result and each cell of the source.
     Real of_cell[MOST_TAPS][MOST_POINTS][MOST_POINTS] = {};
-    Real of_point[MOST_POINTS] = {};  // in any result, for each point of its spectrum
-    Real of_tap = 0;                  // in backward-filter, at the most
+    Real in_result[MOST_POINTS][MOST_POINTS] = {};  // for each point, and each result
+    Real of_filter[MOST_POINTS] = {};               // at each point, for unrelated taps
+    Real of_tap = 0;                                // in backward-filter, at the most
 
     template <class Output, class Filter, class Input>
     constexpr Gains(const Output& output, const Filter& filter, const Input& input) {
         double of_taps[MOST_TAPS] = {};
         for (int point = 0; point < input.ROWS; point++) {
             double most = 0;
-            for (double entry : output.at[point])
-                of_point[point] = max<Real>(of_point[point], entry * entry);
+            for (double entry : filter.at[point]) of_filter[point] += entry * entry;
+            for (int i = 0; i < output.COLUMNS; i++)
+                in_result[point][i] = output.at[point][i] * output.at[point][i];
             for (int i = 0; i < output.COLUMNS; i++)
                 for (int j = 0; j < input.COLUMNS; j++) {
                     const double both = output.at[point][i] * input.at[point][j];

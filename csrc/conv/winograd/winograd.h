@@ -37,7 +37,7 @@ class Winograd {
 
     APART Winograd(const Blocking& cut, Arena& arena, Ahead& ahead)
         : cut(cut), plan(cut.plan), ahead(ahead), parts(plan), inputs(parts, true),
-          outputs(parts, false), sums(parts.target_phases * parts.points),
+          outputs(parts, false), sums(parts.sums()),
           tail(tail_of(plan)) {
         set_box(plan.tile_at(0));
         allot(inputs, arena, pitch_for(cut.most_sources()), parts.source_phases);
@@ -55,7 +55,7 @@ class Winograd {
         if (terms) parts.list(terms);
         if (plan.checked && plan.pass == BACKWARD_FILTER)
             gradient.emplace(cut, parts, arena, ahead);
-        else if (plan.checked) check.emplace(cut, parts, outputs, arena, ahead);
+        else if (plan.checked) check.emplace(cut, parts, inputs, outputs, arena, ahead);
     }
 
     PLANNING KernelWork work(const TiledWork& all) const {
@@ -69,22 +69,23 @@ class Winograd {
     }
 
     void pack(const Element* w, FilterPart part, Real* panel) {
+        FilterSpectra spectra(parts, raw_filter(), cut.panel(panel), halfway);
         each_slab(part, [&](FilterPart slab, Index first) {
-            const bool keeps_taps = check && plan.frozen;
-            Panel taps = keeps_taps ? slab_of(check->taps_in(panel), first) : raw_filter();
-            cut.filter.read(w, slab, taps);
-            if (check) check->summarise(taps, slab, first, part.sources, panel);
-            FilterSpectra spectra(parts, slab, taps, slab_of(panel, first), halfway);
-            for (Index term = 0; term < parts.terms(); term++) spectra.read(terms[term]);
+            if (check) check->read_slab(w, part, first, panel, raw_filter());
+            else cut.filter.read(w, slab, raw_filter());
+            for (Index term = 0; term < parts.terms(); term++)
+                spectra.read(terms[term], slab, first);
+            if (check) check->end_slab(terms, part, first, panel);
         });
     }
 
     void unpack(const Output& dw, FilterPart part, Real* panel) {
         Real* plain = gradient ? gradient->taps_of(panel) : nullptr;
+        FilterSpectra spectra(parts, raw_filter(), cut.panel(panel), halfway);
         each_slab(part, [&](FilterPart slab, Index first) {
-            FilterSpectra spectra(parts, slab, raw_filter(), slab_of(panel, first), halfway);
-            for (Index term = 0; term < parts.terms(); term++) spectra.write(terms[term]);
-            if (plain) raw_filter().add(slab_of(plain, first), plan.taps(), slab);
+            for (Index term = 0; term < parts.terms(); term++)
+                spectra.write(terms[term], slab, first);
+            if (plain) raw_filter().add(cut.panel(plain + first * cut.width), plan.taps(), slab);
             cut.filter.write(dw, slab, raw_filter());
         });
     }
@@ -116,18 +117,20 @@ class Winograd {
     APART void convolve(const Real* panel, FilterPart part, Index chunk) {
         const Index count = outputs.squares.positions(), points = parts.points;
         const Index held = points * parts.source_phases * inputs.plane + sums * outputs.plane;
-        const Index run = run_of(cut, parts.terms() / parts.target_phases);
+        const Index run = Roundings(cut, parts).run;
         const Real* filter = panel;
         const Segment* first = segments;
         if (check) check->add_panel(panel, part, chunk);
         if (check && check->has_given_up()) return;
-        for (Index sum = 0; sum < sums; first += uses[sum++].segments) {
-            const Index listed = uses[sum].segments, next = (sum + 1) % sums;
+        for (Index sum = 0, point = 0; sum < sums; first += uses[sum++].segments) {
+            const Index listed = uses[sum].segments, next = sum + 1 < sums ? sum + 1 : 0;
+            point = point + 1 < points ? point + 1 : 0;  // of the next sum
             filter += (uses[sum].new_planes + (next ? 0 : tail)) * cut.plane;
-            Region spectrum{inputs.data + next % points * inputs.plane, inputs.plane,
+            Region spectrum{inputs.data + point * inputs.plane, inputs.plane,
                             held > 3 * cached() ? parts.source_phases : 0, points * inputs.plane};
             ahead.begin_product(count * max<Index>(1, listed) * part.sources * cut.width,
                                 {filter, uses[next].new_planes * cut.plane}, spectrum);
+            if (check && sum < points) check->reflect(chunk, sum);
             if (listed == 0 && chunk > 0) continue;
             Real* spectrum_sums = outputs.data + sum * outputs.plane;
             for (Index at = 0; at < part.sources; at += run)
@@ -298,15 +301,11 @@ class Winograd {
         return {stage, min(LANES, cut.chunk) * cut.width + LANES, cut.width};
     }
 
-    Panel slab_of(Real* planes, Index first) const { return cut.panel(planes + first * cut.width); }
-
     // Cuts a panel into slabs whose taps fit the stage. Calls visit(slab, its first channel).
     template <class Visit>
     void each_slab(FilterPart part, Visit visit) {
-        for (Index at = 0; at < part.sources; at += LANES) {
-            const Index offset = part.offset + at * cut.filter.source_step;
-            visit({offset, min(LANES, part.sources - at), part.targets}, at);
-        }
+        for (Index at = 0; at < part.sources; at += LANES)
+            visit(cut.filter.some(part, at, LANES), at);
     }
 };
 

@@ -20,10 +20,11 @@ class WinogradWork {
         return products * 1.15 + each_tile() * all.groups * squares / tile.positions() + checking();
     }
 
-    // The check also looks at each tap.
+    // The check also looks at each tap and, except in backward-filter, at each plane.
     double packing_moves() const {
-        const double each_tap = all.sums_filter ? 2.7 : 3.4;
-        return each_tap * all.taps + 0.35 * parts.directions() * parts.planes();
+        const double each_tap = all.sums_filter ? 2.7 : 2.9;
+        const double each_plane = 0.35 * parts.directions() + (all.sums_filter ? 0 : 0.3);
+        return each_tap * all.taps + each_plane * parts.planes();
     }
 
     // Whether backward-filter's check, which needs this share of S, would sum even noise plainly.
@@ -58,7 +59,8 @@ class WinogradWork {
         const double outputs = tile.positions() * points * parts.target_phases * all.width;
         double moves = parts.directions() * (0.6 * inputs * all.sharers + 0.4 * outputs * blocks);
         const double runs = chunks * ceil_div(all.cut.chunk, 64);  // each is added to the spectra
-        if (!all.sums_filter) moves += 0.75 * outputs * blocks * runs;
+        // The check reflects the source's spectra.
+        if (!all.sums_filter) moves += 0.75 * outputs * blocks * runs + 0.7 * inputs * all.sharers;
         const double spilled = max(0.0, (inputs + outputs) * VECTOR_BYTES - 0.8 * CACHES.core);
         return moves * cost::MOVE + spilled * (all.sharers + blocks) * cost::STREAM / 4 +
                5 * parts.products() * blocks * chunks * cost::STEP;

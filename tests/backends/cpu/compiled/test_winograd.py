@@ -108,7 +108,8 @@ def test_no_spectrum_of_zeros_is_packed(pass_, w, options, spectra):
     names = (Schedule(method, 9, 1, 1, True).name for method in ("winograd4", "direct"))
     fast, plain = (backends.host().build(posed, name).packing[2] for name in names)
     taps = w[0] * w[1]
-    assert fast * taps / plain == spectra + taps + 2  # the check keeps the taps, and a summary
+    summary = fast * taps / plain - spectra - taps  # the check keeps that, and the taps
+    assert summary in ((2, 3, 4) if pass_ == "backward_data" and "stride" in options else (2,))
 
 
 @pytest.mark.parametrize(

@@ -124,18 +124,49 @@ def test_mended_results_pass_once_through_the_epilogue(layout, activation):
     assert np.isnan(found).sum() == 9 * 16
 
 
-@pytest.mark.parametrize(("pass_", "stride"), [*[(p, 1) for p in PASSES], (BACKWARD_FILTER, 2)])
-def test_ordinary_data_is_left_to_winograd(monkeypatch, pass_, stride):
-    """A check that summed everything plainly would keep the promise too."""
-    layer = Layer(problem(pass_, (2, 32, 34 * stride, 34 * stride), (32, 32, 3, 3), stride=stride))
-    first, second = (random(shape) for shape in layer.problem.shapes[:2])
-    cells = 2 if pass_ == BACKWARD_FILTER else 4
-    name = f"native:winograd{cells},tile=512,threads=1x1,filter=whole"
-    first, results = np.maximum(first, 0) if stride == 1 else first, []
+def summed_plainly(layer, name, source, w):
+    """Tell, for each position, whether its first few results have the bits of a plain sum.
+
+    A NaN in a filter sends its whole block there. Winograd's own results differ in some bit.
+    """
+    candidate, poisoned = devices.Cpu().backend.build(layer.problem, name), w.copy()
+    np.moveaxis(poisoned, int(layer.problem.pass_ == BACKWARD_DATA), 0)[3] = np.nan
+    found, plain = (promise.run(devices.Cpu(), layer, candidate, source, v) for v in (w, poisoned))
+    return (found == plain)[:, :3].all(1)
+
+
+def test_only_a_hole_is_summed_plainly():
+    layer = Layer(problem(FORWARD, (1, 32, 34, 34), (32, 32, 3, 3)))
+    x, w = (random(shape) for shape in layer.problem.shapes[:2])
+    x[..., 10:14, 10:14] *= np.float32(1e-4)
+    is_plain = summed_plainly(layer, WINOGRAD.replace("32", "512"), x, w)
+    assert is_plain[:, 10:12, 10:12].all() and is_plain.mean() < 0.02
+
+
+@pytest.mark.parametrize("pass_", [FORWARD, BACKWARD_DATA])
+@pytest.mark.parametrize("low", [0, 0.005, 1e-6])
+def test_ordinary_data_is_left_to_winograd(pass_, low):
+    """A check that summed everything plainly would keep the promise too.
+
+    Where a ReLU leaves zeros, a batch norm's gradient and a GELU leave faint values.
+    """
+    layer = Layer(problem(pass_, (2, 32, 34, 34), (32, 32, 3, 3)))
+    source, w = (random(shape) for shape in layer.problem.shapes[:2])
+    source *= np.where(source > 0, 1, np.float32(low))
+    assert summed_plainly(layer, WINOGRAD.replace("32", "512"), source, w).mean() < 0.1
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_an_ordinary_gradient_is_left_to_winograd(monkeypatch, stride):
+    x = (2, 32, 34 * stride, 34 * stride)
+    layer = Layer(problem(BACKWARD_FILTER, x, (32, 32, 3, 3), stride=stride))
+    x, dy = (random(shape) for shape in layer.problem.shapes[:2])
+    name = "native:winograd2,tile=512,threads=1x1,filter=whole"
+    x, results = np.maximum(x, 0) if stride == 1 else x, []
     for checked in (True, False):
         monkeypatch.setattr(library, "CHECKED", checked)
         candidate = devices.Cpu().backend.build(layer.problem, name)
-        results.append(promise.run(devices.Cpu(), layer, candidate, first, second))
+        results.append(promise.run(devices.Cpu(), layer, candidate, x, dy))
     assert np.mean(results[0] == results[1]) > 0.9  # one doubtful channel is 3% of a gradient
 
 
@@ -143,19 +174,15 @@ def test_ordinary_data_is_left_to_winograd(monkeypatch, pass_, stride):
 @pytest.mark.parametrize(
     ("channels", "taps", "stride"), [(64, 7, 1), (64, 5, 2), (32, 3, 1), (16, 11, 1)]
 )
-def test_uniform_weights_are_ordinary_data(monkeypatch, channels, taps, stride, held):
+def test_uniform_weights_are_ordinary_data(channels, taps, stride, held):
     """PyTorch's layers start with such weights, and a search times them."""
     layer = Layer(
         problem(FORWARD, (1, channels, 23, 23), (96, channels, taps, taps), stride=stride)
     )
-    rng, results = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
     x, w = (rng.uniform(-1, 1, shape).astype("f") for shape in layer.problem.shapes[:2])
-    for checked in (True, False):
-        monkeypatch.setattr(library, "CHECKED", checked)
-        name = f"native:winograd4,tile=512,threads=1x1,filter={held}"
-        candidate = devices.Cpu().backend.build(layer.problem, name)
-        results.append(promise.run(devices.Cpu(), layer, candidate, x, w))
-    assert np.mean(results[0] == results[1]) > 0.98
+    name = f"native:winograd4,tile=512,threads=1x1,filter={held}"
+    assert summed_plainly(layer, name, x, w).mean() < 0.02
 
 
 def large_around_small(large, small_x, small_w, last_sign, weak):
@@ -275,18 +302,6 @@ def test_a_window_that_reads_only_weights_at_the_floor():
     assert tally.counts and not tally.violations
 
 
-def test_a_gradient_behind_a_relu_and_a_batch_norm_is_left_to_winograd(monkeypatch):
-    """Where the ReLU was off, the norm leaves faint values in place of zeros."""
-    layer = Layer(problem(BACKWARD_DATA, (2, 64, 26, 26), (64, 64, 3, 3)))
-    dy, w = (random(shape) for shape in layer.problem.shapes[:2])
-    dy, results = dy * np.where(random(dy.shape, seed=1) > 0, 1, np.float32(0.005)), []
-    for checked in (True, False):
-        monkeypatch.setattr(library, "CHECKED", checked)
-        candidate = devices.Cpu().backend.build(layer.problem, WINOGRAD.replace("32", "512"))
-        results.append(promise.run(devices.Cpu(), layer, candidate, dy.astype("f"), w))
-    assert np.mean(results[0] == results[1]) > 0.9
-
-
 def check_square(x_of, w_of, dim, rows, columns, taps=(1, 1, 1), at=0):
     """Check one square, whose cells and taps are outer products with each channel's size.
 
@@ -332,3 +347,29 @@ def test_few_channels_and_a_window_that_reads_only_the_weakest(scale):
     x_of, w_of = np.full(8, 1.24), 1 + 0.68 * np.arange(8) % 0.7
     x_of[7], w_of[7] = 0, 0.074
     check_square(x_of, w_of * scale, [7], [0, 1, 1, -1, -1, 0], [1, 0, 1, -1, -1, 0])
+
+
+@pytest.mark.parametrize("term", [1.2e-3, 3e-5])
+def test_a_source_that_is_the_reciprocal_of_its_weights(term):
+    """Neither operand has equal channels, but their terms are equal."""
+    w_of = 0.018 * 2 ** np.random.default_rng(0).uniform(-0.9, 0.9, 64)
+    x_of = term / w_of
+    x_of[[0, -1]], w_of[[0, -1]] = 1.18, (1, -1)
+    check_square(x_of, w_of, [0], [-0.7, 1, -1, -1, 1, 1], [1, 1, 1, -1, -1, 1], [-1, 1, -1], at=3)
+
+
+@pytest.mark.parametrize("faint", ["source", "weights"])
+def test_faint_slices_between_bright_ones_that_cancel(faint):
+    """The taps in depth are summed in one register, where the middle ones' terms are lost."""
+    rows, columns = np.array([[-0.7, 1, -1, -1, 1, 1], [1, 1, 1, -1, -1, 1]])
+    x_of, w_of = np.r_[np.ones(8), -1], np.ones(9)
+    (x_of if faint == "source" else w_of)[1:-1] = 2**-19
+    x = np.multiply.outer(x_of, np.outer(rows, columns)) + np.zeros((32, 32, 1, 1, 1))
+    x[..., 3:, 3:] = 0
+    x[:, 0, 0, 3:, 3:] = np.geomspace(1, 300, len(x)).reshape(-1, 1, 1)
+    w = np.multiply.outer(w_of, np.outer([-1, 1, -1], [1, 1, 1]))
+    w = np.random.default_rng(0).uniform(1, 2, (64, 1, 1, 1, 1)) * w + np.zeros((32, 1, 1, 1))
+    layer, tally = Layer(problem(FORWARD, x.shape, w.shape)), Tally()
+    candidate = devices.Cpu().backend.build(layer.problem, WINOGRAD.replace("32", "16"))
+    tally.check(devices.Cpu(), layer, [candidate], "a faint slice", x.astype("f"), w.astype("f"))
+    assert tally.counts and not tally.violations
