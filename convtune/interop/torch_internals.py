@@ -268,6 +268,19 @@ def global_hooks() -> list[Any]:
     return [*hooks._global_forward_pre_hooks.values(), *hooks._global_forward_hooks.values()]
 
 
+def pre_hooks(module: nn.Module) -> dict[int, Any]:
+    return module._forward_pre_hooks
+
+
+def count_hooks(module: nn.Module) -> int:
+    """Count the hooks that a call of a module runs, forward and backward."""
+    own = module._forward_pre_hooks, module._forward_hooks
+    backward = module._backward_pre_hooks, module._backward_hooks
+    hooks = nn.modules.module
+    shared = global_hooks(), hooks._global_backward_pre_hooks, hooks._global_backward_hooks
+    return sum(map(len, (*own, *backward, *shared)))
+
+
 def keeping_signature(exported: Any) -> AbstractContextManager[Any]:
     """In this block, an exported program follows the replacement of its graph's outputs."""
     hook = exported.graph_signature.get_replace_hook()

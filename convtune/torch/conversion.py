@@ -1,11 +1,10 @@
 """Making a model's convolution layers run through convtune.
 
 A layer stays the same object: only its class changes, to a subclass. So the layer keeps its
-parameters, hooks, parametrizations and place in the model. The convolutions' companions, which
-``training`` lists, change likewise.
+parameters, hooks, parametrizations and place in the model. Batch norms and max pools keep their
+classes too, and get a hook from ``training``.
 """
 
-import contextlib
 import functools
 import warnings
 from collections.abc import Iterable
@@ -37,7 +36,7 @@ class ConversionWarning(UserWarning):
 def convert(model: _Model) -> _Model:
     """Make a model's convolution layers run through convtune, for training and for inference.
 
-    Its batch norms and max pools are converted too, and use convtune to train on a CPU.
+    Its batch norms and max pools keep their classes, and use convtune to train on a CPU.
 
     Parameters
     ----------
@@ -64,7 +63,7 @@ def convert(model: _Model) -> _Model:
     has_converted = any(isinstance(module, _Converted) for module in model.modules())
     if has_converted:
         for module in model.modules():
-            _convert_companion(module)
+            training.attach(module)
     if left_alone:
         listing = "".join(f"\n  {name}: {reason}" for name, reason in left_alone.items())
         message = f"these layers still run through PyTorch:{listing}"
@@ -106,6 +105,7 @@ def revert(model: _Model, layers: Iterable[str] | None = None) -> _Model:
     for name in names:
         for module in modules[name].modules():
             revert_layer(module)
+            training.detach(module)
     return model
 
 
@@ -121,18 +121,16 @@ class _Converted:
         # Pickle finds classes by name, and this class was made at run time.
         return restore, (self._unconverted,), self.__getstate__()
 
+    def extra_repr(self: Any) -> str:
+        return f"{super().extra_repr()}, convtune"  # type: ignore[misc]
+
 
 def restore(unconverted: type) -> Any:
     """Return a converted layer without its state. Pickles name this function: keep it here."""
     return object.__new__(_converted_class(unconverted))
 
 
-class _Labelled(_Converted):
-    def extra_repr(self: Any) -> str:
-        return f"{super().extra_repr()}, convtune"  # type: ignore[misc]
-
-
-class _Convolution(_Labelled):
+class _Convolution(_Converted):
     def _conv_forward(self: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         padding = self.padding
         if self.padding_mode != "zeros":
@@ -141,7 +139,7 @@ class _Convolution(_Labelled):
         return convolution(False, input, weight, bias, options)
 
 
-class _Transposed(_Labelled):
+class _Transposed(_Converted):
     def forward(self: Any, input: Tensor, output_size: list[int] | None = None) -> Tensor:
         if self.padding_mode != "zeros":
             return super().forward(input, output_size)  # type: ignore[misc,no-any-return]
@@ -152,23 +150,10 @@ class _Transposed(_Labelled):
         return convolution(True, input, self.weight, self.bias, options)
 
 
-class _Companion(_Converted):
-    """One of the layers between convolutions that train faster on convtune's kernels."""
-
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not (self.training and args and training.suits(args[0])):
-            return super().forward(*args, **kwargs)  # type: ignore[misc]
-        with training.Kernels():
-            return super().forward(*args, **kwargs)  # type: ignore[misc]
-
-
 @functools.cache
 def _converted_class(kind: type) -> type:
     """Return a subclass whose methods override PyTorch's, but not those of a user's subclass."""
     members: dict[str, Any] = {"_unconverted": kind, "__module__": __name__}
-    if not issubclass(kind, _LAYERS):
-        # torch.fx knows by this name which layers it must not trace into.
-        return type(kind.__name__, (_Companion, kind), members | {"__module__": kind.__module__})
     if kind in _LAYERS:
         members["_spatial_axes"] = _LAYERS.index(kind) % 3 + 1
         methods = _Convolution if kind in _FORWARD else _Transposed
@@ -198,13 +183,6 @@ def convert_layer(module: nn.Module) -> str | None:
     except TypeError as error:
         return f"{kind.__name__} cannot be subclassed ({error})"
     return None
-
-
-def _convert_companion(module: nn.Module) -> None:
-    if isinstance(module, training.LAYERS) and not isinstance(module, (_Converted, *_LAYERS)):
-        kind = parametrize.type_before_parametrizations(module)
-        with contextlib.suppress(TypeError):  # it cannot be subclassed
-            _change_class(module, _converted_class(kind))
 
 
 def revert_layer(module: nn.Module) -> None:

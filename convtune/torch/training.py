@@ -3,8 +3,9 @@
 Only their forward passes in channels-first order gain. PyTorch's other kernels are as fast as
 memory allows, so the gradients are PyTorch's, to any order.
 
-A converted layer runs its own ``forward`` under ``Kernels``, which takes over that method's call of
-``torch.nn.functional``. So the layer's own code counts the batches, in a subclass too.
+Programs pick these layers by their exact types, so their classes must stay. A hook instead hands
+the layer's ``forward`` its input as a ``_Marked`` tensor, which takes over that method's call of
+``torch.nn.functional``. Nothing is switched on meanwhile, so an exception leaves nothing to undo.
 """
 
 from collections.abc import Callable
@@ -15,8 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd import Function
+from torch.jit import is_scripting  # type: ignore[attr-defined]
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 from convtune import backends, config
 from convtune.backends.cpu.compiled import launches
@@ -24,12 +25,49 @@ from convtune.backends.cpu.compiled.launches import Kernel, Sampling
 from convtune.interop import torch_internals
 from convtune.torch.operators import PLAIN
 
-LAYERS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.MaxPool2d, nn.MaxPool3d)
+_LAYERS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.MaxPool2d, nn.MaxPool3d)
+_TIMM_NORM = "timm.layers.norm_act", "BatchNormAct2d"
 LEAST_ELEMENTS = 1 << 18  # with fewer, Python's time outweighs the gain
 LEAST_WIDTH = 4  # of a pooled line, which fills the lanes of a vector
+# PyTorch numbers hooks from 0 in each process, so a new number could replace an unpickled hook.
+_HOOK_KEY = -0xC0417
 
 
-def suits(x: Any) -> bool:
+def attach(module: nn.Module) -> None:
+    if _has_known_forward(module):
+        torch_internals.pre_hooks(module)[_HOOK_KEY] = mark_input
+
+
+def detach(module: nn.Module) -> None:
+    torch_internals.pre_hooks(module).pop(_HOOK_KEY, None)
+
+
+def mark_input(layer: Any, args: tuple[Tensor]) -> tuple[Tensor]:
+    """The hook, in a form that TorchScript compiles. Pickles name this function: keep it here."""
+    if not is_scripting():
+        args = _marked(layer, args)
+    return args
+
+
+def _marked(layer: nn.Module, args: Any) -> Any:
+    if not (layer.training and len(args) == 1 and _suits(args[0])):
+        return args
+    # Other code could tell the marked tensor from the input, so it must never get one.
+    if not _has_known_forward(layer) or torch_internals.count_hooks(layer) > 1:
+        return args
+    marked = args[0].as_subclass(_Marked)
+    marked.original = args[0]
+    return (marked,)
+
+
+def _has_known_forward(layer: nn.Module) -> bool:
+    """Tell whether a layer only checks its input's rank, and passes it to one of ``_FUNCTIONS``."""
+    kind = type(layer)
+    is_known = kind in _LAYERS or (kind.__module__, kind.__name__) == _TIMM_NORM
+    return is_known and "forward" not in vars(layer)
+
+
+def _suits(x: Any) -> bool:
     """Tell whether the kernels may take a layer's input."""
     if not (_is_plain(x) and x.numel() >= LEAST_ELEMENTS and x.dim() > 2):
         return False
@@ -47,12 +85,17 @@ def _is_plain(x: Any) -> bool:
     return has_values and x.is_contiguous()
 
 
-class Kernels(TorchFunctionMode):
-    """Each of its functions returns None to leave a call to PyTorch, which raises any error."""
+class _Marked(Tensor):
+    """A view of a layer's input."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        own, kwargs = _FUNCTIONS.get(func), kwargs or {}
-        y = own(*args, **kwargs) if own and args and suits(args[0]) else None
+    original: Tensor
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in _FUNCTIONS:
+            return Tensor.__torch_function__(func, (), args, kwargs)  # type: ignore[no-untyped-call]
+        args = args[0].original, *args[1:]
+        y = _FUNCTIONS[func](*args, **kwargs)
         return func(*args, **kwargs) if y is None else y
 
 
@@ -171,6 +214,7 @@ class _MaxPool(Function):
         return derive(grad, x, *ctx.options, indices), None, None
 
 
+# Each returns None to leave a call to PyTorch, which raises any error.
 _FUNCTIONS: dict[Any, Callable[..., Tensor | None]] = {
     functional.batch_norm: _batch_norm,
     functional.max_pool2d: partial(_max_pool, 2),

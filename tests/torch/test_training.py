@@ -129,6 +129,7 @@ OTHER_CALLS = {
     "negated": lambda layer, x: step(layer[0], torch._neg_view(x)),
     "keyword": lambda layer, x: layer[0](input=x),
     "traced": lambda layer, x: torch.jit.trace(layer, x, check_trace=False)(x + 1),
+    "scripted": lambda layer, x: torch.jit.script(layer)(x),
     "exported": lambda layer, x: torch.export.export(layer, (x,)).module()(x + 1),
     "compiled": lambda layer, x: step(torch.compile(layer, backend="eager", fullgraph=True), x),
     "vmap": lambda layer, x: torch.func.vmap(layer[2])(torch.stack([x, -x])),
@@ -172,7 +173,6 @@ def test_errors_are_pytorchs(make):
     with pytest.raises(expected.type) as found:
         converted(make())(torch.ones(SHAPE))
     assert str(found.value) == str(expected.value)
-    assert not torch.overrides.has_torch_function((torch.ones(1),))  # no mode is left active
 
 
 def second_order(layer, x):
@@ -230,33 +230,101 @@ def test_a_checkpoint_may_run_once_here_and_once_in_pytorch(ran, watched):
     assert len(ran) == (4 if watched is None else 2)
 
 
-class NormThenPool(nn.BatchNorm2d):
-    """Like timm's norms, it calls the function itself, and has layers of its own."""
-
-    def __init__(self, channels):
-        super().__init__(channels)
-        self.after = nn.Sequential(nn.Conv2d(channels, channels, 1), nn.MaxPool2d(2))
-
-    def forward(self, x, gain=2):
-        given = self.running_mean, self.running_var, self.weight, self.bias
-        return gain * self.after(nn.functional.batch_norm(x, *given, training=True))
+def hooks(model):
+    return [len(layer._forward_pre_hooks) for layer in model]
 
 
-@pytest.mark.parametrize("kind", [nn.BatchNorm2d, NormThenPool])
-def test_a_layer_keeps_its_state_hooks_and_kind(ran, kind):
-    x, plain, seen = torch.randn(SHAPE), norm(kind=kind), []
-    ours = converted(plain)
+def test_the_layers_keep_their_classes_and_revert_leaves_no_trace(ran):
+    plain = block()
+    ours = convert(nn.Sequential(nn.Conv1d(1, 1, 1), copy.deepcopy(plain)))
+    ours = convert(pickle.loads(pickle.dumps(ours)))[1]
+    assert list(map(type, ours)) == list(map(type, plain)) and hooks(ours) == [1, 0, 1]
     assert_close(ours.state_dict(), plain.state_dict())
-    twins = [copy.deepcopy(ours), pickle.loads(pickle.dumps(ours)), ours]
-    ours.register_forward_hook(lambda _, inputs, y: seen.append(type(y)))
-    ours.register_full_backward_hook(lambda *_: seen.append("backward"))
-    expected = step(plain, x)
-    for twin in twins:
-        assert isinstance(twin, kind)
-        assert_close(step(twin, x), expected, rtol=1e-4, atol=1e-4)
-    assert ran.count("batch_norm") == 3 and seen == [torch.Tensor, "backward"]
-    assert type(nn.SyncBatchNorm.convert_sync_batchnorm(ours)) is nn.SyncBatchNorm
-    assert type(revert(ours)) is kind
+    assert hooks(revert(ours, ["2"])) == [1, 0, 0] and hooks(revert(ours)) == [0, 0, 0]
+    ours(torch.randn(SHAPE))
+    assert not ran
+
+
+def replica(layer):
+    """Return what ``DataParallel`` makes for each device."""
+    twin = layer._replicate_for_data_parallel()
+    twin.weight, twin.bias = nn.Parameter(layer.weight.data), nn.Parameter(layer.bias.data)
+    return twin
+
+
+@pytest.mark.parametrize(
+    "duplicate", [copy.copy, copy.deepcopy, replica, lambda m: pickle.loads(pickle.dumps(m))]
+)
+def test_a_copy_runs_with_its_own_attributes(ran, duplicate):
+    x, plain = torch.randn(SHAPE), norm()
+    twin = duplicate(converted(plain))
+    twin.eps = plain.eps = 0.5
+    assert_close(step(twin, x), step(plain, x), rtol=1e-4, atol=1e-4)
+    assert ran == ["batch_norm"]
+
+
+EVERY = nn.modules.module
+WATCHERS = {
+    "before": lambda layer, note: layer.register_forward_pre_hook(note),
+    "after": lambda layer, note: layer.register_forward_hook(note),
+    "backward": lambda layer, note: layer.register_backward_hook(note),
+    "before backward": lambda layer, note: layer.register_full_backward_pre_hook(note),
+    "before all": lambda _, note: EVERY.register_module_forward_pre_hook(note),
+    "after all": lambda _, note: EVERY.register_module_forward_hook(note),
+    "before every backward": lambda _, note: EVERY.register_module_full_backward_pre_hook(note),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Using a non-full backward hook")
+@pytest.mark.parametrize("kind", WATCHERS)
+def test_other_hooks_see_what_they_saw(ran, kind):
+    x, plain, seen = torch.randn(SHAPE), norm(), []
+    ours = converted(plain)
+    for layer in (ours, plain):
+        with WATCHERS[kind](layer, lambda _, *given: seen.append(given)):
+            step(layer, x)
+    assert_close(*seen, rtol=0, atol=0, allow_subclasses=False)
+    assert not ran
+    step(ours, x)
+    assert ran == ["batch_norm"]
+
+
+class Passing(nn.BatchNorm2d):
+    def forward(self, x):
+        return x
+
+
+def test_a_programs_own_forward_gets_the_input_itself():
+    x, replaced, recast = torch.randn(SHAPE), converted(norm()), converted(norm())
+    replaced.forward, recast.__class__ = lambda x: x, Passing
+    assert all(layer(x) is x for layer in (converted(Passing(4)), replaced, recast))
+
+
+def test_timms_norm_is_known_by_its_name(ran):
+    x, kind = torch.randn(SHAPE), type("BatchNormAct2d", (nn.BatchNorm2d,), {})
+    for kind.__module__, routines in (("other", []), ("timm.layers.norm_act", ["batch_norm"])):
+        converted(kind(4))(x)
+        assert ran == routines
+
+
+def test_a_patched_function_gets_a_tensor_that_works(monkeypatch):
+    monkeypatch.setattr(nn.functional, "batch_norm", lambda x, *_, **__: torch.cat([x, 2 * x]))
+    x, plain = torch.randn(SHAPE), norm()
+    assert_close(converted(plain)(x), plain(x), allow_subclasses=False)
+
+
+def test_an_interrupt_leaves_nothing_switched_on(ran, monkeypatch):
+    def interrupt(_self, _x):
+        raise KeyboardInterrupt
+
+    x, ours = torch.randn(SHAPE), converted(norm())
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(nn.BatchNorm2d, "_check_input_dim", interrupt)
+        ours(x)
+    norm()(x)
+    assert not ran and not torch.overrides.has_torch_function((x,))
+    ours(x)
+    assert ran == ["batch_norm"]
 
 
 def test_fx_keeps_the_layers_whole():
