@@ -140,6 +140,8 @@ OTHER_CALLS = {
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*", "ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize("kind", OTHER_CALLS)
 def test_other_calls_are_pytorchs(ran, kind):
+    if kind in ("traced", "scripted") and not hasattr(torch.jit, "script"):
+        pytest.skip("this PyTorch has no TorchScript")
     x, plain = torch.randn(SHAPE), block()
     found, expected = (OTHER_CALLS[kind](layer, x) for layer in (converted(plain), plain))
     assert_close(found, expected, rtol=0, atol=0, check_stride=True)
