@@ -55,6 +55,8 @@ def _marked(layer: nn.Module, args: Any) -> Any:
     # Other code could tell the marked tensor from the input, so it must never get one.
     if not _has_known_forward(layer) or torch_internals.count_hooks(layer) > 1:
         return args
+    if any(vars(functional).get(function.__name__) is not function for function in _FUNCTIONS):
+        return args  # a program has wrapped it, and PyTorch would call the wrapper twice
     marked = args[0].as_subclass(_Marked)
     marked.original = args[0]
     return (marked,)

@@ -309,10 +309,16 @@ def test_timms_norm_is_known_by_its_name(ran):
         assert ran == routines
 
 
-def test_a_patched_function_gets_a_tensor_that_works(monkeypatch):
-    monkeypatch.setattr(nn.functional, "batch_norm", lambda x, *_, **__: torch.cat([x, 2 * x]))
+def test_a_patched_method_gets_a_tensor_that_works(monkeypatch):
+    monkeypatch.setattr(nn.BatchNorm2d, "forward", lambda _, x: torch.cat([x, 2 * x]))
     x, plain = torch.randn(SHAPE), norm()
     assert_close(converted(plain)(x), plain(x), allow_subclasses=False)
+
+
+def test_a_wrapped_function_runs_once(monkeypatch):
+    x, plain, inner = torch.randn(SHAPE), norm(), nn.functional.batch_norm
+    monkeypatch.setattr(nn.functional, "batch_norm", lambda *args: inner(*args) + 1)
+    assert_close(converted(plain)(x), plain(x))
 
 
 def test_an_interrupt_leaves_nothing_switched_on(ran, monkeypatch):
