@@ -1,12 +1,12 @@
 // Holding Winograd's backward-filter pass to the promise of docs/accuracy.md.
 //
-// Each tile's share of a result is held to the promise on its own. Its error is estimated from the
-// norms of a channel of x and a channel of dy, and weights.h bounds its S. A channel of x that
-// leaves doubt in some tap or lane is summed plainly, into planes that follow the panel's spectra.
+// Each tile's share of a result is held to the promise on its own. gradient_errors.h has its error,
+// and weights.h bounds its S. A channel of x that leaves doubt in some tap or lane is summed
+// plainly, into planes that follow the panel's spectra.
 #pragma once
 
+#include "conv/winograd/gradient_errors.h"
 #include "conv/winograd/plain.h"
-#include "conv/winograd/spectra.h"
 
 namespace winograd {
 
@@ -15,29 +15,31 @@ class GradientCheck {
     // The planes that follow a panel's spectra: one for a flag, and then the plain sums.
     static Index planes(const Plan& plan) { return 1 + plan.taps(); }
 
-    APART GradientCheck(const Blocking& cut, const Decomposition& parts, Arena& arena, Ahead& ahead)
+    APART GradientCheck(const Blocking& cut, const Decomposition& parts, const Spectra& inputs,
+                        const Spectra& outputs, Arena& arena, Ahead& ahead)
         : cut(cut), plan(cut.plan), spectra(parts.planes() * cut.plane), plain(cut, arena, ahead),
+          errors(cut, parts, inputs, outputs, arena),
           sizes(arena.take<Sizes>(ceil_div(plan.channels, LANES))),
-          is_doubted(arena.take<bool>(plan.channels)), additions(plan.tiles()) {
-        const Real allowed = max<Real>(PROMISED, volume(plan.output));
-        gain = parts.axes[2].transforms->gains.of_tap * parts.axes[3].transforms->gains.of_tap;
-        gain = root(gain) / allowed;
-    }
+          is_doubted(arena.take<bool>(plan.channels)), share(errors.on_noise()) {}
 
-    // The S that a tile of so many squares needs, over the product of the two norms. Each addition
-    // may round the same way. The numbers cover the worst that was found.
-    Real share_for(Index squares) const { return gain * (4 + Real(0.4) * (squares + additions)); }
+    // The S that a whole tile of noise needs, over the product of the two norms.
+    Real usual_share() const { return share; }
 
     void begin_item() { plain_tiles = lead = 0; }
 
     // After a tile in which few channels passed, some tiles are summed plainly without a try.
     bool has_given_up() const { return plain_tiles > 0; }
 
-    void begin_tile(const Element* data, const Box& tile, Range channels, Index squares) {
+    void begin_tile(const Element* data, const Box& tile, Range channels) {
         plain_tiles = std::exchange(lead, 0) < 0 ? 7 : max<Index>(0, plain_tiles - 1);
         if (has_given_up()) std::fill_n(is_doubted, plan.channels, true);
         plain.begin(data, box = tile, channels);
-        share = share_for(squares);
+    }
+
+    // The source's spectra are complete.
+    void end_tile() {
+        for (Index first = 0; first < plan.channels; first += LANES)
+            errors.measure_source(first, sizes[first / LANES].norm);
     }
 
     // Takes in all cells of the channels in `range`.
@@ -52,13 +54,14 @@ class GradientCheck {
         }
     }
 
-    // Takes in a block of dy.
+    // Takes in a block of dy, whose spectra are complete.
     template <class Item>
     APART void add_gradient(const Item* cells, const Grid& grid, Index channels) {
         // A higher floor gives a higher bound, until too many values fall short of it.
         const Real floor = min<Real>(0.7, std::cbrt(30 * share * share));
         Bound bound;
         Lanes is_fractional{};
+        Vector norms[MOST_VECTORS];
         for (Index at = 0; at < channels; at += LANES) {
             Vector sum{}, squares{};
             Index count = 0;
@@ -75,13 +78,12 @@ class GradientCheck {
                 weights = sums;
                 if (!any(is_fractional)) is_fractional = line.fractions();
             });
-            bound.include(weights, weights.norm(box.positions()));
+            bound.include(weights, norms[at / LANES] = weights.norm(box.positions()));
         }
         if (!any(is_fractional) && plain.is_whole()) bound.floor *= 0;  // it must be exact
+        errors.measure_gradient(norms, channels);
         doubt(bound);
     }
-
-    bool vouches_for_any() const { return std::count(is_doubted, is_doubted + plan.channels, 0); }
 
     void use_gradient(const Element* data, Range channels) { dy = data, targets = channels; }
 
@@ -135,12 +137,12 @@ class GradientCheck {
     const Plan& plan;
     const Index spectra;  // elements of a panel
     Plain plain;
+    GradientErrors errors;
     Sizes* const sizes;
     bool* const is_doubted;  // for each channel, with the present block
-    const Index additions;   // of tiles' sums
+    const Real share;
     Index plain_tiles;
     Index lead;  // in this tile, twice the channels that passed, less those that did not
-    Real gain, share;
     Box box;
     const Element* dy;  // null once it has been read for the plain sums
     Range targets;
@@ -151,7 +153,8 @@ class GradientCheck {
     APART void doubt(const Bound& bound) {
         for (Index first = 0; first < plan.channels; first += LANES) {
             const Sizes& own = sizes[first / LANES];
-            const Lanes doubts = bound.may_lack(share * own.norm, own.taps.sum, own.taps.norm);
+            const Vector needed = errors.needed(first, own.norm);
+            const Lanes doubts = bound.may_lack(needed, own.taps.sum, own.taps.norm);
             for (Index at = first; at < min(first + LANES, plan.channels); at++)
                 is_doubted[at] = doubts[at - first], lead += is_doubted[at] ? -1 : 2;
         }

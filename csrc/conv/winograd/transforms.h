@@ -85,27 +85,32 @@ struct Gains {
     Real of_cell[MOST_TAPS][MOST_POINTS][MOST_POINTS] = {};
     Real in_result[MOST_POINTS][MOST_POINTS] = {};  // for each point, and each result
     Real of_filter[MOST_POINTS] = {};               // at each point, for unrelated taps
-    Real of_tap = 0;                                // in backward-filter, at the most
+    // For backward-filter:
+    Real in_tap[MOST_TAPS][MOST_POINTS] = {};  // for each tap and each point, and not squared
+    Real of_noise[MOST_POINTS] = {};           // of both spectra, for cells that are unrelated
+    Real of_tap = 0;                           // for one cell of each operand, at the most
 
     template <class Output, class Filter, class Input>
     constexpr Gains(const Output& output, const Filter& filter, const Input& input) {
         double of_taps[MOST_TAPS] = {};
         for (int point = 0; point < input.ROWS; point++) {
             double most = 0;
-            for (double entry : filter.at[point]) of_filter[point] += entry * entry;
             for (int i = 0; i < output.COLUMNS; i++)
                 in_result[point][i] = output.at[point][i] * output.at[point][i];
             for (int i = 0; i < output.COLUMNS; i++)
                 for (int j = 0; j < input.COLUMNS; j++) {
                     const double both = output.at[point][i] * input.at[point][j];
                     most = max(most, both * both);
+                    of_noise[point] += both * both / (output.COLUMNS * output.COLUMNS);
                     for (int tap = 0; tap < filter.COLUMNS; tap++) {
                         const double all = both * filter.at[point][tap];
                         of_cell[tap][i][j] += all * all;
                     }
                 }
             for (int tap = 0; tap < filter.COLUMNS; tap++) {
-                of_taps[tap] += filter.at[point][tap] * filter.at[point][tap] * most;
+                const double entry = filter.at[point][tap];
+                of_filter[point] += entry * entry, in_tap[tap][point] = max(entry, -entry);
+                of_taps[tap] += entry * entry * most;
                 of_tap = max<Real>(of_tap, of_taps[tap]);
             }
         }

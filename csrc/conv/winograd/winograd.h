@@ -54,15 +54,14 @@ class Winograd {
         terms = arena.take<Term>(parts.terms());
         if (terms) parts.list(terms);
         if (plan.checked && plan.pass == BACKWARD_FILTER)
-            gradient.emplace(cut, parts, arena, ahead);
+            gradient.emplace(cut, parts, inputs, outputs, arena, ahead);
         else if (plan.checked) check.emplace(cut, parts, inputs, outputs, arena, ahead);
     }
 
     PLANNING KernelWork work(const TiledWork& all) const {
         const WinogradWork own(all, parts);
         double seconds = own.seconds();
-        const Index squares = outputs.squares.positions();
-        if (gradient ? own.doubts_noise(gradient->share_for(squares)) : own.doubts_padded())
+        if (gradient ? own.doubts_noise(gradient->usual_share()) : own.doubts_padded())
             seconds += Direct<false>::seconds(all, Skipping());
         return {seconds, 1.0 * parts.planes(), own.packing_moves(),
                 reads_in_place(), target_in_place(), TRANSFORMS};
@@ -99,10 +98,11 @@ class Winograd {
     APART void read_source(const Element* data, const Box& tile, Range channels) {
         set_box(tile);
         if (check) check->begin_tile(data, tile, channels);
-        if (gradient) gradient->begin_tile(data, tile, channels, outputs.squares.positions());
+        if (gradient) gradient->begin_tile(data, tile, channels);
         if (gradient && gradient->has_given_up()) return;
         read(inputs, cut.source, data, plan.source_of(tile), channels, reads_in_place());
         if (check) check->end_tile();
+        if (gradient) gradient->end_tile();
         if (plan.pass != BACKWARD_FILTER) list_products();
     }
 
@@ -255,9 +255,8 @@ class Winograd {
     void transform(const Spectra& spectra, const Item* cells, const Grid& grid, Range channels) {
         if (check) check->add_cells(cells, grid, channels.count);
         if (gradient && &spectra == &inputs) gradient->add_cells(cells, grid, channels);
-        else if (gradient) gradient->add_gradient(cells, grid, channels.count);
-        if (gradient && &spectra == &outputs && !gradient->vouches_for_any()) return;
         spectra.read(cells, grid, channels, halfway);
+        if (gradient && &spectra == &outputs) gradient->add_gradient(cells, grid, channels.count);
     }
 
     // Where the spectrum begins that a term's first square reads.

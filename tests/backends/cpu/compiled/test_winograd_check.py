@@ -158,7 +158,7 @@ def test_ordinary_data_is_left_to_winograd(pass_, low):
 
 @pytest.mark.parametrize("stride", [1, 2])
 def test_an_ordinary_gradient_is_left_to_winograd(monkeypatch, stride):
-    x = (2, 32, 34 * stride, 34 * stride)
+    x = (8, 32, 34 * stride, 34 * stride)  # a normal search offers the pass from this size on
     layer = Layer(problem(BACKWARD_FILTER, x, (32, 32, 3, 3), stride=stride))
     x, dy = (random(shape) for shape in layer.problem.shapes[:2])
     name = "native:winograd2,tile=512,threads=1x1,filter=whole"
@@ -372,4 +372,21 @@ def test_faint_slices_between_bright_ones_that_cancel(faint):
     layer, tally = Layer(problem(FORWARD, x.shape, w.shape)), Tally()
     candidate = devices.Cpu().backend.build(layer.problem, WINOGRAD.replace("32", "16"))
     tally.check(devices.Cpu(), layer, [candidate], "a faint slice", x.astype("f"), w.astype("f"))
+    assert tally.counts and not tally.violations
+
+
+def test_a_gradient_whose_first_tile_swallows_the_others():
+    """Each sample is one square, in which the large cells of x and dy seldom meet.
+
+    Each channel of x has its own contrast between the first tile and the rest.
+    """
+    layer = Layer(problem(BACKWARD_FILTER, (1024, 64, 4, 4), (16, 64, 3, 3)))
+    rng, square = np.random.default_rng(0), np.outer([0, 1, -0.31, 0], [1, -0.12, -0.9, 0])
+    x = np.where(square, square, 0.005) * rng.uniform(1, 2, (64, 1, 1)) + np.zeros(layer.problem.x)
+    x[16:] *= np.geomspace(2**-20, 2**-12, 64).reshape(-1, 1, 1)
+    dy = np.array([[0.088, 0.088], [-0.92, -1]]) * rng.uniform(1, 2, (16, 1, 1))
+    dy, tally = dy + np.zeros(layer.problem.shapes[1]), Tally()
+    name = "native:winograd2,tile=64,threads=1x1,filter=whole"
+    candidate = devices.Cpu().backend.build(layer.problem, name)
+    tally.check(devices.Cpu(), layer, [candidate], "a bright tile", x.astype("f"), dy.astype("f"))
     assert tally.counts and not tally.violations
