@@ -24,22 +24,22 @@ class Check {
                 const Spectra& outputs, Arena& arena, Ahead& ahead)
         : cut(cut), plan(cut.plan), outputs(outputs), products(parts.products()),
           sum_count(parts.sums()), taps_at((parts.planes() + Summariser::planes(plan)) * cut.plane),
-          mirror(plan.taps(), cut.width, arena), summariser(cut, parts, arena),
+          mixer(plan.taps(), cut.width, arena), summariser(cut, parts, arena),
           around(plan, parts, arena), errors(cut, parts, inputs, around, arena),
           plain(cut, arena, ahead), chunks(arena.take<Chunk>(cut.chunks)),
           unpacked(arena.take(plan.frozen ? 0 : plan.taps() * cut.plane)),
           profile(arena.take(sum_count)), doubts(arena.take<Index>(plan.tile_at(0).positions())) {}
 
-    // Gives the reflected taps of a panel's slab from channel `first` on. Slabs must come in order.
+    // Gives the mixed taps of a panel's slab from channel `first` on. Slabs must come in order.
     APART void read_slab(const Element* data, FilterPart part, Index first, Real* panel, Panel to) {
         if (first % GROUP == 0) {
             const FilterPart group = cut.filter.some(part, first, GROUP);
             Real* const place = plan.frozen ? panel + taps_at + first * cut.width : unpacked;
             cut.filter.read(data, group, cut.panel(place));
             summariser.add_taps(cut.panel(place), group, first, panel);
-            mirror.begin(cut.panel(place), group);
+            mixer.begin(cut.panel(place), group);
         }
-        mirror.reflect(first % GROUP, cut.filter.some(part, first, LANES), to);
+        mixer.mix(first % GROUP, cut.filter.some(part, first, LANES), to);
     }
 
     void end_slab(const Term* list, FilterPart part, Index first, Real* panel) {
@@ -73,8 +73,8 @@ class Check {
     }
 
     // This must come before the products at a point.
-    void reflect(Index chunk, Index point) {
-        errors.reflect(chunk, point, chunks[chunk].part.sources);
+    void mix(Index chunk, Index point) {
+        errors.mix(chunk, point, chunks[chunk].part.sources);
     }
 
     // Tells whether the block's results can go out as they are. If not, they go to `sums`.
@@ -112,7 +112,7 @@ class Check {
     const Spectra& outputs;
     const Index products, sum_count;  // of a square
     const Index taps_at;              // in a frozen panel
-    FilterMirror mirror;
+    FilterMixer mixer;
     Summariser summariser;
     Surroundings around;
     Errors errors;
@@ -129,14 +129,13 @@ class Check {
     Vector scales[MOST_VECTORS];
 
     APART void estimate_errors() {
-        Vector whole{}, evenness = splat(1);
+        Vector whole{};
         for (Index v = 0; v < vectors; v++) {
             scales[v] = filters[v].scale(plan.taps());
             const Vector share = filters[v].norm(plan.taps() * plan.source_channels()) / scales[v];
             whole = greater(scales[v] == 0 ? 0 : share * share, whole);
-            evenness = lesser(filters[v].evenness, evenness);
         }
-        errors.estimate(profile, largest_of<1>(whole)[0], -largest_of<1>(-evenness)[0]);
+        errors.estimate(profile, largest_of<1>(whole)[0]);
     }
 
     template <class Test>

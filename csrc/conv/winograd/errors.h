@@ -14,7 +14,7 @@ class Errors {
   public:
     APART Errors(const Blocking& cut, const Decomposition& parts, const Spectra& inputs,
                  const Surroundings& around, Arena& arena)
-        : parts(parts), roundings(cut, parts), inputs(inputs), around(around), chunk(cut.chunk),
+        : parts(parts), inputs(inputs), around(around), chunk(cut.chunk),
           plane(round_up(inputs.squares.positions(), LANES) + LANES),
           squares(arena.take(plane, parts.points)), variances(arena.take(plane, parts.square())),
           place_of(arena.take<Index>(cut.plan.tile_at(0).positions() + LANES)),
@@ -22,23 +22,21 @@ class Errors {
 
     APART void begin_tile(const Box& tile) {
         if (!std::equal(tile.size, tile.size + AXES, box.size)) box = tile, map();
-        count = inputs.squares.positions(), reflected = 0, has_pieces = false;
-        std::fill_n(squares, plane * parts.points, 0), leeway = Limits::max();
+        count = inputs.squares.positions(), mixed = 0, has_pieces = false;
+        std::fill_n(squares, plane * parts.points, 0);
     }
 
-    // Reflects and measures the source's spectra at one point, unless that has been done.
-    INLINE void reflect(Index chunk_number, Index point, Index channels) {
-        if (chunk_number * parts.points + point < reflected) return;
+    // Mixes and measures the source's spectra at one point, unless that has been done.
+    INLINE void mix(Index chunk_number, Index point, Index channels) {
+        if (chunk_number * parts.points + point < mixed) return;
         for (Index at = 0; at < channels; at += GROUP)
-            reflect_group(point, chunk_number * chunk + at, min(GROUP, channels - at));
-        reflected++;
+            mix_group(point, chunk_number * chunk + at, min(GROUP, channels - at));
+        mixed++;
     }
 
-    // Takes the worst of the block's filters (summary.h): the profile, the squared norm of all taps
-    // over the squared scale, and the evenness.
-    APART void estimate(const Real* profile, Real whole, Real evenness) {
-        const bool loses_terms = roundings.terms > 1 && leeway * evenness < 1;
-        const Real factor = loses_terms ? Roundings::WORST : 1;
+    // Takes the worst of the block's filters (summary.h): the profile, and the squared norm of all
+    // taps over the squared scale.
+    APART void estimate(const Real* profile, Real whole) {
         if (!std::exchange(has_pieces, true)) add_pieces();
         for (Index phase = 0; phase < parts.target_phases; phase++)
             carry(profile + phase * parts.points, variances + phase * cells() * plane);
@@ -47,7 +45,7 @@ class Errors {
             UNROLL for (Index lane = 0; lane < LANES; lane++)
                 variance[lane] = variances[place_of[first + Sizes::position(lane)]];
             variance += Roundings::OF_SOURCE * whole * around.from(first).reach;
-            store(errors + first, factor * root(Roundings::EACH * variance));
+            store(errors + first, root(Roundings::EACH * variance));
         }
     }
 
@@ -59,7 +57,6 @@ class Errors {
 
   private:
     const Decomposition& parts;
-    const Roundings roundings;
     const Spectra& inputs;
     const Surroundings& around;
     const Index chunk;
@@ -70,32 +67,23 @@ class Errors {
     Real* const errors;
     Box box{};        // only its size counts
     Index count;      // of the source's squares
-    Index reflected;  // points, of all chunks
-    Real leeway;      // how much fainter the faintest row's squares could be, and lose no terms
+    Index mixed;  // points, of all chunks
     bool has_pieces;
 
     Index cells() const { return parts.axes[2].cells * parts.axes[3].cells; }
 
-    APART void reflect_group(Index point, Index channel, Index channels) {
+    APART void mix_group(Index point, Index channel, Index channels) {
         Real* const sums = squares + point * plane;
-        Vector least = splat(Limits::max()), most{};
         const Index pitch = inputs.pitch, rows = count;
         for (Index phase = 0; phase < parts.source_phases; phase++) {
             Real* row = inputs.data + (phase * parts.points + point) * inputs.plane + channel;
             Real* const last = row + (rows - 1) * pitch;
             for (Index at = 0; at < rows; at += 4, row += 4 * pitch) {
                 auto later = [&](int i) INLINED { return min(row + i * pitch, last); };
-                const Vector own = reflect_rows({row, later(1), later(2), later(3)}, channels);
+                const Vector own = mix_rows({row, later(1), later(2), later(3)}, channels);
                 *(Quad*)(sums + at) += Quad{own[0], own[1], own[2], own[3]};
-                least = lesser(own == 0 ? least : own, least), most = greater(own, most);
             }
         }
-        if (roundings.terms == 1) return;
-        // A reflection changes a term by about 4 / channels² of its own row's sum. Where a sum
-        // takes in several rows, a bright one may still swallow the terms of a faint one.
-        const Real limit = channels * channels * ROUNDOFF;
-        const Real share = -largest_of<1>(-least)[0] / largest_of<1>(most)[0];
-        leeway = min(leeway, share / (limit * limit));
     }
 
     // Adds to each square of the source the later ones that its sums also read.

@@ -12,8 +12,7 @@ namespace winograd {
 
 // Each lane is one filter.
 struct Summary {
-    Weights weights;             // its squares are the most that a tap has in a group of channels
-    Vector evenness = splat(1);  // a tap's least share of another's squares there, unless it is 0
+    Weights weights;  // its squares are the most that a tap has in a group of channels
     Vector all_squares{};
     Lanes is_fractional{};
 
@@ -31,7 +30,7 @@ struct Summary {
         weights.tap_shortfall += other.weights.tap_shortfall;
         weights.floor = lesser(weights.floor, other.weights.floor);
         add_sizes(other.weights, other.all_squares);
-        evenness = lesser(evenness, other.evenness), is_fractional |= other.is_fractional;
+        is_fractional |= other.is_fractional;
     }
 
     // Starts from a panel's first few channels. `line` is the first tap's, and the others follow.
@@ -48,16 +47,15 @@ struct Summary {
     // Takes in a group of channels.
     APART void add(Line<Real> line, Index taps, Index plane) {
         const Vector per_floor = 1 / weights.floor;
-        Vector shortfall{}, least = splat(Limits::max()), most{};  // of any tap
+        Vector shortfall{};  // of the worst tap
         for (Index tap = 0; tap < taps; tap++, line.first += plane) {
             if (!any(is_fractional)) is_fractional = line.fractions();
             Weights sums;
             line.each([&](Vector w) INLINED { sums.add(w, per_floor); });
             shortfall = greater(shortfall, sums.shortfall), weights.shortfall += sums.shortfall;
-            least = sums.squares == 0 ? least : lesser(least, sums.squares);
-            most = greater(most, sums.squares), add_sizes(sums, sums.squares);
+            add_sizes(sums, sums.squares);
         }
-        weights.tap_shortfall += shortfall, evenness = lesser(least / most, evenness);
+        weights.tap_shortfall += shortfall;
     }
 
   private:

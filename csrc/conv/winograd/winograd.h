@@ -30,9 +30,11 @@ class Winograd {
     }
 
     // Without the whole filter, a panel is used right after packing, so it must fit the cache.
+    // Up to a point, that matters less than the length of a run of channels.
     static Index most_chunk(const Plan& plan) {
         const Index spectra = Decomposition(plan).planes();
-        return plan.whole_filter ? 256 : std::clamp<Index>(2400 / spectra, LANES, 800);
+        const Index least = plan.pass != BACKWARD_FILTER && spectra <= 300 ? GROUP / 2 : LANES;
+        return plan.whole_filter ? 256 : std::clamp<Index>(2400 / spectra, least, 800);
     }
 
     APART Winograd(const Blocking& cut, Arena& arena, Ahead& ahead)
@@ -117,7 +119,6 @@ class Winograd {
     APART void convolve(const Real* panel, FilterPart part, Index chunk) {
         const Index count = outputs.squares.positions(), points = parts.points;
         const Index held = points * parts.source_phases * inputs.plane + sums * outputs.plane;
-        const Index run = Roundings(cut, parts).run;
         const Real* filter = panel;
         const Segment* first = segments;
         if (check) check->add_panel(panel, part, chunk);
@@ -130,15 +131,17 @@ class Winograd {
                             held > 3 * cached() ? parts.source_phases : 0, points * inputs.plane};
             ahead.begin_product(count * max<Index>(1, listed) * part.sources * cut.width,
                                 {filter, uses[next].new_planes * cut.plane}, spectrum);
-            if (check && sum < points) check->reflect(chunk, sum);
+            if (check && sum < points) check->mix(chunk, sum);
             if (listed == 0 && chunk > 0) continue;
+            // Each term of each group is summed on its own. Short sums err less.
             Real* spectrum_sums = outputs.data + sum * outputs.plane;
-            for (Index at = 0; at < part.sources; at += run)
-                multiply<false>({inputs.data + chunk * cut.chunk + at, panel + at * cut.width,
-                                 Output::buffer(spectrum_sums, chunk + at > 0), rows, count, first,
-                                 listed, min(run, part.sources - at), 1, cut.width,
-                                 round_up(part.targets, LANES)},
-                                ahead);
+            for (Index at = 0; at < part.sources; at += GROUP)
+                for (Index term = 0; term < max<Index>(1, listed); term++)
+                    multiply<false>({inputs.data + chunk * cut.chunk + at, panel + at * cut.width,
+                                     Output::buffer(spectrum_sums, chunk + at + term > 0), rows,
+                                     count, first + term, listed > 0, min(GROUP, part.sources - at),
+                                     1, cut.width, round_up(part.targets, LANES)},
+                                    ahead);
         }
     }
 

@@ -4,6 +4,7 @@
 #include "conv/padding.h"
 #include "conv/tiled/work.h"
 #include "conv/winograd/decomposition.h"
+#include "conv/winograd/mixing.h"
 
 namespace winograd {
 
@@ -58,8 +59,9 @@ class WinogradWork {
                               parts.source_phases * all.read / all.groups;
         const double outputs = tile.positions() * points * parts.target_phases * all.width;
         double moves = parts.directions() * (0.6 * inputs * all.sharers + 0.4 * outputs * blocks);
-        const double runs = chunks * ceil_div(all.cut.chunk, 64);  // each is added to the spectra
-        // The check reflects the source's spectra.
+        // Each term of each group is added to the spectra. The check mixes those of the source.
+        const double terms = 1.0 * parts.products() / parts.sums();
+        const double runs = terms * chunks * ceil_div(all.cut.chunk, GROUP);
         if (!all.sums_filter) moves += 0.75 * outputs * blocks * runs + 0.7 * inputs * all.sharers;
         const double spilled = max(0.0, (inputs + outputs) * VECTOR_BYTES - 0.8 * CACHES.core);
         return moves * cost::MOVE + spilled * (all.sharers + blocks) * cost::STREAM / 4 +

@@ -358,20 +358,22 @@ def test_a_source_that_is_the_reciprocal_of_its_weights(term):
     check_square(x_of, w_of, [0], [-0.7, 1, -1, -1, 1, 1], [1, 1, 1, -1, -1, 1], [-1, 1, -1], at=3)
 
 
-@pytest.mark.parametrize("faint", ["source", "weights"])
-def test_faint_slices_between_bright_ones_that_cancel(faint):
-    """The taps in depth are summed in one register, where the middle ones' terms are lost."""
-    rows, columns = np.array([[-0.7, 1, -1, -1, 1, 1], [1, 1, 1, -1, -1, 1]])
-    x_of, w_of = np.r_[np.ones(8), -1], np.ones(9)
-    (x_of if faint == "source" else w_of)[1:-1] = 2**-19
-    x = np.multiply.outer(x_of, np.outer(rows, columns)) + np.zeros((32, 32, 1, 1, 1))
-    x[..., 3:, 3:] = 0
-    x[:, 0, 0, 3:, 3:] = np.geomspace(1, 300, len(x)).reshape(-1, 1, 1)
-    w = np.multiply.outer(w_of, np.outer([-1, 1, -1], [1, 1, 1]))
-    w = np.random.default_rng(0).uniform(1, 2, (64, 1, 1, 1, 1)) * w + np.zeros((32, 1, 1, 1))
+def test_equal_slices_after_a_bright_one():
+    """The products of the later taps in depth all round alike as they join the first.
+
+    One window has a single term, whose level changes along the batch.
+    """
+    rng, levels = np.random.default_rng(0), np.r_[1, [0.008] * 99].reshape(-1, 1, 1)
+    x_of, w_of = rng.uniform(0.5, 1, (2, 4, 1, 1, 1)) * levels
+    x = np.repeat([x_of * np.outer([1, 1, 0, 1, 1, 1], [-1, 0, -1, 1, 1, 1])], 24, 0)
+    x[..., :3, 3:] = 0
+    x[:, 0, 50, 1, 4] = np.geomspace(0.1, 10, len(x))
+    w = w_of * np.outer([1, -1, -1], [1, 1, 1])
+    w[0, 50, 1, 1] = 0.3
+    w = rng.uniform(1, 2, (32, 1, 1, 1, 1)) * w
     layer, tally = Layer(problem(FORWARD, x.shape, w.shape)), Tally()
     candidate = devices.Cpu().backend.build(layer.problem, WINOGRAD.replace("32", "16"))
-    tally.check(devices.Cpu(), layer, [candidate], "a faint slice", x.astype("f"), w.astype("f"))
+    tally.check(devices.Cpu(), layer, [candidate], "equal slices", x.astype("f"), w.astype("f"))
     assert tally.counts and not tally.violations
 
 
