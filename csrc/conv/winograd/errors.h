@@ -26,7 +26,8 @@ class Errors {
         std::fill_n(squares, plane * parts.points, 0);
     }
 
-    // Mixes and measures the source's spectra at one point, unless that has been done.
+    // Mixes and measures the source's spectra at one point, unless that has been done. They have a
+    // row of channels for each square.
     INLINE void mix(Index chunk_number, Index point, Index channels) {
         if (chunk_number * parts.points + point < mixed) return;
         for (Index at = 0; at < channels; at += GROUP)
@@ -65,8 +66,8 @@ class Errors {
     Real* const variances;  // a plane for each result of a square, in each phase of the target
     Index* const place_of;  // each position's variance
     Real* const errors;
-    Box box{};        // only its size counts
-    Index count;      // of the source's squares
+    Box box{};    // only its size counts
+    Index count;  // of the source's squares
     Index mixed;  // points, of all chunks
     bool has_pieces;
 

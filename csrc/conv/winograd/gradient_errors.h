@@ -23,9 +23,10 @@ class GradientErrors {
           later(later_additions(cut.plan, parts) + LAST_TRANSFORM),
           source_norms(arena.take<Vector>(ceil_div(cut.plan.channels, LANES), parts.points)) {}
 
-    // What `needed` comes to on noise, over the norm of a channel of x.
+    // What `needed` comes to for the worst channels of noise, over the norm of a channel of x.
     APART Real on_noise() const {
-        const Real roundings = outputs.squares.positions() / 2 + later;
+        const Real squares = outputs.squares.positions();
+        const Real roundings = (squares / 2 + later) * (1 + 2 / root(squares));
         const Index width = parts.axes[3].points;
         Vector errors[MOST_POINTS * MOST_POINTS];
         for (Index point = 0; point < parts.points; point++) {

@@ -109,7 +109,7 @@ def test_no_spectrum_of_zeros_is_packed(pass_, w, options, spectra):
     fast, plain = (backends.host().build(posed, name).packing[2] for name in names)
     taps = w[0] * w[1]
     summary = fast * taps / plain - spectra - taps  # the check keeps that, and the taps
-    assert summary in ((2, 3, 4) if pass_ == "backward_data" and "stride" in options else (2,))
+    assert summary in (1, 2, 3, 4)  # it depends on the lanes; a row of zeros would add five
 
 
 @pytest.mark.parametrize(
