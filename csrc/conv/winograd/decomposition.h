@@ -100,6 +100,9 @@ class Axis {
         return total;
     }
 
+    // The most points that have one spectrum.
+    Index sharers() const { return count(&Points::live) > count(&Points::stored) ? points - 1 : 1; }
+
   private:
     Index first_tap, tap_step, only_phase = 0;
     bool flip, dilated;

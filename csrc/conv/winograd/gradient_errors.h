@@ -19,9 +19,9 @@ class GradientErrors {
                          const Spectra& outputs, Arena& arena)
         : parts(parts), inputs(inputs), outputs(outputs), down(parts.axes[2].transforms->gains),
           across(parts.axes[3].transforms->gains),
-          allowed(max<Real>(PROMISED, volume(cut.plan.output))),
-          later(later_additions(cut.plan, parts) + LAST_TRANSFORM),
-          source_norms(arena.take<Vector>(ceil_div(cut.plan.channels, LANES), parts.points)) {}
+          source_norms(arena.take<Vector>(ceil_div(cut.plan.channels, LANES), parts.points)) {
+        count_additions(cut.plan);
+    }
 
     // What `needed` comes to for the worst channels of noise, over the norm of a channel of x.
     APART Real on_noise() const {
@@ -65,22 +65,27 @@ class GradientErrors {
     }
 
   private:
-    static constexpr Real FIRST_TRANSFORMS = 4, LAST_TRANSFORM = 8;  // count as so many roundings
+    static constexpr Real FIRST_TRANSFORMS = 4, LAST_TRANSFORM = 16;  // as so many roundings
 
     const Decomposition& parts;
     const Spectra &inputs, &outputs;
     const Gains &down, &across;
-    const Real allowed;          // roundoffs of S
-    const Real later;            // roundings, after those of a tile's own squares
     Vector* const source_norms;  // for each vector of channels, and each point
+    Real allowed;                // roundoffs of S
+    Real later;                  // roundings, after those of a tile's own squares
     Real gradient_norms[MOST_POINTS * MOST_POINTS];
 
-    // Each thread adds up its tiles, in planes that several points may share.
-    static Index later_additions(const Plan& plan, const Decomposition& parts) {
+    // Each thread adds up its tiles. With a stride, several points may add to one plane.
+    // Additions to a tap's own sum err by a roundoff of S, so they come out of what is allowed.
+    // That is so in dw, and in a plane that the points share along both axes.
+    void count_additions(const Plan& plan) {
         const Index threads = min(plan.position_parts, plan.tiles());
         const Index tiles = plan.whole_filter ? ceil_div(plan.tiles(), threads) : 1;
-        const bool shares = parts.products() > parts.planes();
-        return (shares ? max(parts.axes[2].points, parts.axes[3].points) : 1) * tiles + threads;
+        const Index high = parts.axes[2].sharers(), wide = parts.axes[3].sharers();
+        const Index both = min(high, wide) > 1 ? high * wide : 0;
+        const Index to_taps = both * tiles + (plan.whole_filter ? threads : plan.tiles());
+        later = max(high, wide) * tiles + both + threads + LAST_TRANSFORM;
+        allowed = max<Real>(1, max<Real>(PROMISED, volume(plan.output)) - to_taps);
     }
 
     Real of_transforms() const { return FIRST_TRANSFORMS * root(down.of_tap * across.of_tap); }

@@ -25,12 +25,14 @@ struct Mixture {
             p[at] = entry(at, 0.6180339887498949, 0x01186863a8295058);
             q[at] = entry(at, 0.4142135623730951, 0xc6a4a7935bd1e995);
             squares += 1.0 * p[at] * p[at] + 1.0 * q[at] * q[at], product += 1.0 * p[at] * q[at];
+            // With this sign of a, the divisor is at least 1. This b undoes a.
             a[at + 1] = (product < 0 ? -2 : 2) / squares;
             b[at + 1] = -a[at + 1] / (1 + a[at + 1] * product);
         }
     }
 
-    // Irrational steps spread the sizes evenly, so that no two nearly cancel.
+    // Irrational steps spread the sizes evenly, so that no two nearly cancel. The signs are the
+    // bits of an arbitrary number.
     static constexpr Real entry(Index at, double step, std::uint64_t signs) {
         const double steps = (at + 1) * step, size = 1 + (steps - Index(steps));
         return signs >> at & 1 ? size * size : -size * size;

@@ -1,8 +1,8 @@
 // Winograd's minimal filtering over height and width. The taps in depth are summed plainly.
 //
 // A square is a few cells of the target in each direction. Its spectrum has a vector for each
-// point, and each point's products are one matrix product over all the squares of a tile. That
-// product also sums the terms of the decomposition. check.h and gradient_check.h mend the results.
+// point. For each term of the decomposition, a point's products are one matrix product over all
+// the squares of a tile. check.h and gradient_check.h mend the results.
 #pragma once
 
 #include "conv/direct.h"
@@ -18,6 +18,7 @@ class Winograd {
     static constexpr Lane LANES_HOLD = Lane::TARGET;
     static constexpr bool TRANSFORMS = true;
     static constexpr Index BLOCK_VECTORS = MOST_VECTORS;
+    static_assert(BLOCK_VECTORS * LANES <= STAGED, "a check takes in a block of dy at once");
 
     // The spectra, and what follows them for the checks.
     static Index planes(const Plan& plan) {
@@ -29,11 +30,12 @@ class Winograd {
         return 1.0 * parts.products() / parts.square();
     }
 
-    // Without the whole filter, a panel is used right after packing, so it must fit the cache.
-    // Up to a point, that matters less than the length of a run of channels.
+    // Without the whole filter, a panel is used right after packing, so it should fit the cache.
+    // But runs of fewer than 32 channels are slow, so for those it may take up to 640 kB.
     static Index most_chunk(const Plan& plan) {
         const Index spectra = Decomposition(plan).planes();
-        const Index least = plan.pass != BACKWARD_FILTER && spectra <= 300 ? GROUP / 2 : LANES;
+        const bool has_room = 32 * spectra * BLOCK_VECTORS * VECTOR_BYTES <= 640000;
+        const Index least = plan.pass != BACKWARD_FILTER && has_room ? 32 : LANES;
         return plan.whole_filter ? 256 : std::clamp<Index>(2400 / spectra, least, 800);
     }
 

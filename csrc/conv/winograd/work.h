@@ -63,7 +63,7 @@ class WinogradWork {
         const double terms = 1.0 * parts.products() / parts.sums();
         const double runs = terms * chunks * ceil_div(all.cut.chunk, GROUP);
         if (!all.sums_filter) moves += 0.75 * outputs * blocks * runs + 0.7 * inputs * all.sharers;
-        else moves += 0.3 * (inputs * all.sharers + outputs * blocks);  // it measures both
+        else moves += 0.3 * (inputs * all.sharers + outputs * blocks);  // their norms
         const double spilled = max(0.0, (inputs + outputs) * VECTOR_BYTES - 0.8 * CACHES.core);
         return moves * cost::MOVE + spilled * (all.sharers + blocks) * cost::STREAM / 4 +
                5 * parts.products() * blocks * chunks * cost::STEP;

@@ -358,6 +358,23 @@ def test_a_source_that_is_the_reciprocal_of_its_weights(term):
     check_square(x_of, w_of, [0], [-0.7, 1, -1, -1, 1, 1], [1, 1, 1, -1, -1, 1], [-1, 1, -1], at=3)
 
 
+@pytest.mark.parametrize("faint", ["source", "weights"])
+def test_faint_slices_between_bright_ones_that_cancel(faint):
+    """If the taps in depth were summed in one register, the middle ones' terms would be lost."""
+    rows, columns = np.array([[-0.7, 1, -1, -1, 1, 1], [1, 1, 1, -1, -1, 1]])
+    x_of, w_of = np.r_[np.ones(8), -1], np.ones(9)
+    (x_of if faint == "source" else w_of)[1:-1] = 2**-19
+    x = np.multiply.outer(x_of, np.outer(rows, columns)) + np.zeros((32, 32, 1, 1, 1))
+    x[..., 3:, 3:] = 0
+    x[:, 0, 0, 3:, 3:] = np.geomspace(1, 300, len(x)).reshape(-1, 1, 1)
+    w = np.multiply.outer(w_of, np.outer([-1, 1, -1], [1, 1, 1]))
+    w = np.random.default_rng(0).uniform(1, 2, (64, 1, 1, 1, 1)) * w + np.zeros((32, 1, 1, 1))
+    layer, tally = Layer(problem(FORWARD, x.shape, w.shape)), Tally()
+    candidate = devices.Cpu().backend.build(layer.problem, WINOGRAD.replace("32", "16"))
+    tally.check(devices.Cpu(), layer, [candidate], "a faint slice", x.astype("f"), w.astype("f"))
+    assert tally.counts and not tally.violations
+
+
 def test_equal_slices_after_a_bright_one():
     """The products of the later taps in depth all round alike as they join the first.
 
@@ -391,4 +408,17 @@ def test_a_gradient_whose_first_tile_swallows_the_others():
     name = "native:winograd2,tile=64,threads=1x1,filter=whole"
     candidate = devices.Cpu().backend.build(layer.problem, name)
     tally.check(devices.Cpu(), layer, [candidate], "a bright tile", x.astype("f"), dy.astype("f"))
+    assert tally.counts and not tally.violations
+
+
+def test_a_gradient_whose_middle_tap_takes_many_additions_from_each_tile():
+    """At a stride of 2 that tap is its own spectrum, so 16 points add their products to it."""
+    layer = Layer(problem(BACKWARD_FILTER, (1024, 64, 7, 7), (8, 64, 3, 3), stride=2))
+    line, of_dy = [-0.478, 0.933, -0.834, 0.931, -0.852, -0.127, -1.12], [0.366, 0.366, -0.828]
+    x = np.outer(line, line) + np.zeros(layer.problem.x)
+    x[0] *= 1.01 / np.dot(line[1::2], of_dy) ** 2
+    x[1:] *= np.geomspace(2**-26, 2**-19, 64).reshape(-1, 1, 1)
+    dy, tally = np.outer(of_dy, of_dy) + np.zeros(layer.problem.shapes[1]), Tally()
+    candidate = devices.Cpu().backend.build(layer.problem, WINOGRAD.replace("32", "16"))
+    tally.check(devices.Cpu(), layer, [candidate], "a middle tap", x.astype("f"), dy.astype("f"))
     assert tally.counts and not tally.violations
