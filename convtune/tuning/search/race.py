@@ -81,6 +81,7 @@ class _Race:
         self.samples = Samples(contest.time)
         self._waiting, self._contest, self._times = candidates, contest, self.samples.times
         self._slowdowns: dict[str, float] = {}  # by algorithm: the least time per estimated time
+        self._stall = 0.0  # seconds of ``samples.spent`` that no allowance counts
 
     def run_opening(
         self, proven: Collection[str], allowance: Allowance, tolerance: float
@@ -146,6 +147,7 @@ class _Race:
         """Verify a candidate. Its last run is its first sample, unless too short or disturbed."""
         self._waiting.remove(candidate)
         yield 2 * self._predicted(candidate) + candidate.setup + self._contest.checking
+        before = self.samples.spent
         cost, first = self._contest.first_run(candidate)
         self.samples.spent += cost
         if first is None:
@@ -159,6 +161,13 @@ class _Race:
         if candidate in self._times:
             times[:] = [min(times[1:], default=first)]
             self._note(candidate, times[0])
+            self._forgive_stall(candidate, self.samples.spent - before)
+
+    def _forgive_stall(self, candidate: Candidate, spent: float) -> None:
+        """Keep one stall from ending the race. Forgiving them all would leave it with no limit."""
+        usual = 2 * self.samples.least(candidate) + candidate.setup + self._contest.checking
+        if spent > _BEHIND * usual + HICCUP:
+            self._stall = max(self._stall, spent - usual)
 
     def _try_slice(self, candidate: Candidate) -> Stepwise[None]:
         yield self._predicted(candidate) / 2 + candidate.setup
@@ -199,7 +208,8 @@ class _Race:
         )
 
     def _left(self, allowance: Allowance) -> float:
-        return allowance.seconds + allowance.calls * self.samples.fastest() - self.samples.spent
+        spent = self.samples.spent - self._stall
+        return allowance.seconds + allowance.calls * self.samples.fastest() - spent
 
 
 def _without_stalls(times: list[float]) -> list[float]:

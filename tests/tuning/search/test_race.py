@@ -158,6 +158,25 @@ def test_a_stall_during_the_first_samples_does_not_cost_the_best_its_place():
     assert [m.time for m in table.values()] == [5 * MS, 8 * MS]
 
 
+@pytest.mark.parametrize("stall", [0.07, 3.0])
+@pytest.mark.parametrize("run", [0, 1])
+def test_a_stall_in_the_first_verification_does_not_end_the_search(run, stall):
+    stalls = iter([1] * run + [1 + stall / (2 * MS)])
+    candidates = [Replayed("a:1", 1.5 * MS, 2 * MS), Replayed("b:1", 2 * MS, MS)]
+    table, _ = replay(candidates, Judge(lambda: next(stalls, 1)))
+    assert [m.time for m in table.values()] == [MS, 2 * MS]
+
+
+def test_candidates_that_are_all_slow_to_start_still_use_up_the_allowance():
+    class Slow(Judge):
+        def first_run(self, candidate):
+            cost, seconds = super().first_run(candidate)
+            return cost + 0.1, seconds
+
+    _, judge = replay([Replayed(f"a:{n}", 2 * MS) for n in range(9)], Slow())
+    assert len(judge.verified) == 2
+
+
 def test_random_fields_cost_little_and_find_the_best():
     losses = []
     for seed in range(200):
