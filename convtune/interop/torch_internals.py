@@ -268,7 +268,10 @@ def global_hooks() -> list[Any]:
     return [*hooks._global_forward_pre_hooks.values(), *hooks._global_forward_hooks.values()]
 
 
-def pre_hooks(module: nn.Module) -> dict[int, Any]:
+def pre_hooks(module: nn.Module, kind: type | None = None) -> dict[int, Any]:
+    """If there are none, they become a dict of ``kind``. Otherwise handles refer to the old one."""
+    if kind is not None and not module._forward_pre_hooks:
+        module._forward_pre_hooks = kind()
     return module._forward_pre_hooks
 
 

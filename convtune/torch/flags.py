@@ -4,11 +4,16 @@ import functools
 import threading
 from collections.abc import Callable
 from contextvars import Context, copy_context
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from convtune import config
+import torch
+
+from convtune import backends, config
 from convtune.config import Settings
 from convtune.interop import torch_internals
+
+if TYPE_CHECKING:
+    from convtune.backends.cpu import CpuBackend
 
 _MAIN_THREAD = threading.main_thread().ident
 
@@ -22,6 +27,11 @@ def settings() -> Settings:
         if context is not None and _outside_blocks():
             current = context.copy().run(config.current)
     return _deterministic(current) if torch_internals.deterministic() else current
+
+
+def host() -> "CpuBackend":
+    """Return the CPU's back end, with the settings' threads or else with PyTorch's."""
+    return backends.host(settings().threads or torch.get_num_threads())
 
 
 def tf32_for(operation: str, given: Settings) -> bool:

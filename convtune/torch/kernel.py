@@ -75,7 +75,7 @@ class TensorPlan(CallPlan):
         memory: Memory
         backend: Backend
         if index is None:
-            backend = backends.host(settings.threads or torch.get_num_threads())
+            backend = flags.host()
             memory = backends.host(1)
             empty = partial(torch_internals.empty_on_cpu, shape, strides, result)
         else:

@@ -8,6 +8,7 @@ the layer's ``forward`` its input as a ``_Marked`` tensor, which takes over that
 ``torch.nn.functional``. Nothing is switched on meanwhile, so an exception leaves nothing to undo.
 """
 
+from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 from math import prod
@@ -19,10 +20,11 @@ from torch.autograd import Function
 from torch.jit import is_scripting  # type: ignore[attr-defined]
 from torch.nn import functional
 
-from convtune import backends, config
+from convtune import backends
 from convtune.backends.cpu.compiled import launches
 from convtune.backends.cpu.compiled.launches import Kernel, Sampling
 from convtune.interop import torch_internals
+from convtune.torch import flags
 from convtune.torch.operators import PLAIN
 
 _LAYERS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.MaxPool2d, nn.MaxPool3d)
@@ -33,9 +35,22 @@ LEAST_WIDTH = 4  # of a pooled line, which fills the lanes of a vector
 _HOOK_KEY = -0xC0417
 
 
+class UnscriptedHooks(OrderedDict[int, Any]):
+    """A layer's pre-hooks. A call runs their ``items``, and TorchScript compiles their ``values``.
+
+    A compiled hook would refuse an input that is given by keyword. Pickles name this class.
+    """
+
+    def values(self) -> Any:
+        return [hook for key, hook in self.items() if key != _HOOK_KEY]
+
+    def __reduce__(self) -> Any:
+        return type(self) if _HOOK_KEY in self else OrderedDict, (list(self.items()),)
+
+
 def attach(module: nn.Module) -> None:
     if _has_known_forward(module):
-        torch_internals.pre_hooks(module)[_HOOK_KEY] = mark_input
+        torch_internals.pre_hooks(module, UnscriptedHooks)[_HOOK_KEY] = mark_input
 
 
 def detach(module: nn.Module) -> None:
@@ -43,7 +58,10 @@ def detach(module: nn.Module) -> None:
 
 
 def mark_input(layer: Any, args: tuple[Tensor]) -> tuple[Tensor]:
-    """The hook, in a form that TorchScript compiles. Pickles name this function: keep it here."""
+    """The hook. Pickles name this function: keep it here.
+
+    TorchScript compiles it only if the layer had other hooks when it was converted.
+    """
     if not is_scripting():
         args = _marked(layer, args)
     return args
@@ -101,10 +119,6 @@ class _Marked(Tensor):
         return func(*args, **kwargs) if y is None else y
 
 
-def _threads() -> int:
-    return backends.host(config.current().threads or torch.get_num_threads()).threads
-
-
 def _address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
@@ -114,7 +128,7 @@ def _run(routine: str, x: Tensor, y: Tensor, **fields: Any) -> None:
     kernel = Kernel(
         routine, samples, prod(cells), channels, y.data_ptr(), 0, x.data_ptr(), **fields
     )
-    call, size = kernel.bound("float32", _threads())
+    call, size = kernel.bound("float32", flags.host().threads)
     _owner, workspace = backends.host(1).scratch(size)
     launches.run([call], workspace)
 
@@ -137,7 +151,7 @@ def _batch_norm(
     running = [t for t in (running_mean, running_var) if t is not None]
     if len(running) == 1 or torch_internals.any_requires_grad(*running):
         return None
-    if x.shape[1] < _threads():  # each thread takes whole channels
+    if x.shape[1] < flags.host().threads:  # each thread takes whole channels
         return None
     y: Tensor = torch_internals.direct_apply(_BatchNorm)(x, *vectors, momentum, eps)
     return y

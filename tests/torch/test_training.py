@@ -148,6 +148,33 @@ def test_other_calls_are_pytorchs(ran, kind):
     assert not ran
 
 
+class ByKeyword(nn.Sequential):
+    def forward(self, x):
+        return self[2](input=self[0](input=x))
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+def test_a_scripted_layer_takes_its_input_by_keyword(ran):
+    x, plain = torch.randn(SHAPE), ByKeyword(*block())
+    ours = converted(plain)
+    for model in (ours, pickle.loads(pickle.dumps(ours))):
+        assert_close(torch.jit.script(model)(x), plain(x))
+        assert_close(torch.jit.script(model[0])(input=x), plain[0](x))
+    assert not ran
+    ours[0](x)
+    assert ran == ["batch_norm"] and b"convtune" not in pickle.dumps(revert(ours))
+
+
+@pytest.mark.parametrize("is_early", [True, False])
+def test_a_programs_handle_still_removes_its_hook(is_early):
+    model = nn.Sequential(nn.Conv1d(1, 1, 1), norm())
+    handle = (model if is_early else convert(model))[1].register_forward_pre_hook(print)
+    convert(model)
+    handle.remove()
+    assert hooks(model) == [0, 1]
+
+
 def test_other_pools_are_pytorchs(ran):
     x = torch.randn(SHAPE)
     for plain in (nn.MaxPool2d(2, dilation=2), nn.MaxPool2d(2, return_indices=True)):
