@@ -1,36 +1,30 @@
 // Batch norm in training, on channels-first arrays.
 //
-// A thread takes one channel at a time. As in group norm, its first pass sums deviations from the
-// first value, and their squares, in double precision. The second finds the channel in the cache.
+// A thread takes one channel at a time. Its first pass finds the moments, and the second finds the
+// channel in the cache.
 #pragma once
 
-#include "layers/rows.h"
-
-struct Moments {
-    double mean, variance;
-};
+#include "layers/moments.h"
 
 // `x` is at the channel's first plane.
 INLINE Moments moments_of_channel(const Layer& layer, const Real* x) {
-    const Index size = layer.positions, count = layer.samples * size;
-    const double first = __builtin_isfinite(*x) ? *x : 0;
-    Doubles s0{}, s1{}, q0{}, q1{};
-    double sum = 0, squares = 0;
+    const Index size = layer.positions;
+    const Real first = __builtin_isfinite(*x) ? *x : 0;
+    const Wide firsts(splat(first));
+    Deviations found;
     for (Index sample = 0; sample < layer.samples; sample++) {
         const Real* plane = x + sample * layer.channels * size;
-        Index at = 0;
-        for (; at + LANES <= size; at += LANES) {
-            const Wide value(load(plane + at));
-            const Doubles low = value.low - first, high = value.high - first;
-            s0 += low, s1 += high, q0 += low * low, q1 += high * high;
-        }
-        for (; at < size; at++)
-            sum += plane[at] - first, squares += (plane[at] - first) * (plane[at] - first);
+        each_column(size, [&](Index at, Index lanes) INLINED {
+            Vector value = load(plane + at, lanes);
+            for (Index spare = lanes; spare < LANES; spare++) value[spare] = first;
+            found.add(value, firsts);
+        });
     }
-    UNROLL for (Index lane = 0; lane < LANES / 2; lane++)
-        sum += s0[lane] + s1[lane], squares += q0[lane] + q1[lane];
-    const double deviation = sum / count;
-    return {first + deviation, max(squares / count - deviation * deviation, 0.0)};
+    double sum = 0, squares = 0;
+    for (int half = 0; half < 2; half++)
+        for (Index lane = 0; lane < LANES / 2; lane++)
+            sum += found.sums[half][lane], squares += found.squares[half][lane];
+    return {first, sum, squares, layer.samples * size};
 }
 
 inline void normalize_channel(const Layer& layer, Index c) {

@@ -1,11 +1,9 @@
 // Group norm, followed by an activation. y may be x.
 //
-// The first pass sums each channel's deviations from its first value, and their squares, in double
-// precision. So an offset that is large beside the variance costs no accuracy. The second pass
-// normalizes.
+// The first pass finds each channel's moments, and the second normalizes.
 #pragma once
 
-#include "layers/rows.h"
+#include "layers/moments.h"
 
 class GroupNorm {
   public:
@@ -41,15 +39,10 @@ class GroupNorm {
         slices.each_block(slice, block_rows(channels), [&](Index offset, Index count) {
             each_column(channels, [&](Index column, Index lanes) INLINED {
                 const Wide first(load(firsts + column, lanes));
-                Doubles* total = (Doubles*)(sums + column);
-                Doubles* square = (Doubles*)(squares + column);
-                Doubles s0 = total[0], s1 = total[1], q0 = square[0], q1 = square[1];
-                for (Index row = 0; row < count; row++) {
-                    const Wide value(load(x + offset + row * channels + column, lanes));
-                    Doubles low = value.low - first.low, high = value.high - first.high;
-                    s0 += low, s1 += high, q0 += low * low, q1 += high * high;
-                }
-                total[0] = s0, total[1] = s1, square[0] = q0, square[1] = q1;
+                Deviations found;
+                for (Index row = 0; row < count; row++)
+                    found.add(load(x + offset + row * channels + column, lanes), first);
+                found.add_to(sums + column, squares + column);
             });
         });
     }
@@ -60,9 +53,8 @@ class GroupNorm {
         for (Index slice = 1; slice < slices.each; slice++)
             for (Index at = 0; at < 2 * width; at++) means[at] += means[slice * 2 * width + at];
         for (Index c = 0; c < channels; c++) {
-            double deviation = means[c] / layer.positions;
-            spreads[c] = max(spreads[c] / layer.positions - deviation * deviation, 0.0);
-            means[c] = widened(first_row(sample)[c]) + deviation;
+            const Moments own(widened(first_row(sample)[c]), means[c], spreads[c], layer.positions);
+            means[c] = own.mean, spreads[c] = own.variance;
         }
         Real *centre = terms + sample * 3 * width, *scale = centre + width, *offset = scale + width;
         for (Index size = channels / layer.groups, first = 0; first < channels; first += size) {
