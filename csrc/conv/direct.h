@@ -366,8 +366,15 @@ struct DirectMethod : UsualMethod {
         // The buffers fill half of the core's cache, yet a tile must repay reading the filter.
         const Index sources = task.transposed() ? task.filters : task.channels * task.phases();
         const Index fitting = CACHES.core / 2 / ((sources + 64) * channel_bytes);
-        const Index tile = power_of_two_within(std::clamp<Index>(fitting, 256, 1024));
+        const Index tile = power_of_two_within(std::clamp(fitting, least_tile(task), Index(1024)));
         offer_tiles(offers, tile * tile_spread(task));
+    }
+
+    // Skipping zeros needs long lists, and wastes work where a tile cuts a sample. A search times
+    // dense data, so it cannot see that.
+    static Index least_tile(const Task& task) {
+        if (!SparseGradient::serves(task)) return 256;
+        return volume(task.output) / task.output[0] < 256 ? 512 : 1024;
     }
 
     // With nothing to pack, a tile may be so small that the next one is fetched ahead. Still

@@ -11,6 +11,7 @@
 #include "conv/method.h"
 #include "conv/planes.h"
 #include "conv/product.h"
+#include "conv/sparse/gradient.h"
 #include "conv/unfolding.h"
 #ifndef SIXTEEN_BITS
 #include "conv/pointwise.h"
@@ -178,6 +179,9 @@ struct UnfoldedMethod : UsualMethod {
         const Task& task = offers.task;
         if (task.filters < 16) return;  // too few to repay the moving of each window
         if (task.transposed() && !windows_fit(task)) return;
+        // With many positions "direct" is about as quick on dense data, and far quicker on zeros.
+        const bool skipping_wins = SparseGradient::serves(task) && volume(task.output) >= 256;
+        if (skipping_wins && !offers.exhaustive) return;
         for (Division division : offers.divisions) add(offers, division);
         add(offers, {1, offers.divisions.begin()->threads()});
     }

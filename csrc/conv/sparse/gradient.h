@@ -9,15 +9,17 @@
 
 class SparseGradient {
   public:
+    // With few filters, listing a value costs more than skipping a zero saves.
+    static bool serves(const Task& task) {
+        return task.pass == BACKWARD_FILTER && task.phases() == 1 && task.taps() >= 6 &&
+               task.channels >= max<Index>(LANES, 8) && task.filters >= 4 * LANES;
+    }
+
     APART SparseGradient(const Blocking& cut, Arena& arena, bool is_allowed)
         : cut(cut), plan(cut.plan) {
         const Box tile = plan.tile_at(0);
         const Index cells = plan.source_of(tile).positions(), taps = plan.taps();
-        // With few filters, listing a value costs more than skipping a zero saves.
-        const bool serves = plan.pass == BACKWARD_FILTER && plan.phases() == 1 && taps >= 6 &&
-                            plan.channels >= max<Index>(LANES, 8) && plan.filters >= 4 * LANES &&
-                            cells < INT32_MAX / LANES;
-        most = serves && is_allowed ? worth_listing(tile) : 0;
+        most = is_allowed && serves(plan) && cells < INT32_MAX / LANES ? worth_listing(tile) : 0;
         if (!most) return;
         counts = arena.take<Index>(round_up(plan.channels, LANES));
         lists = arena.take<Cell>(plan.channels * (most + 1));
