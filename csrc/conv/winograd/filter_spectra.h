@@ -13,30 +13,29 @@ static_assert(FILTER_HALFWAY >= MOST_POINTS * MOST_TAPS * MOST_VECTORS * LANES);
 // Spectra go back in the reverse order.
 class FilterSpectra {
   public:
+    enum Direction { TO_SPECTRA, TO_TAPS };
+
     // `taps` holds one slab at a time, and `spectra` is the whole panel.
-    FilterSpectra(const Decomposition& parts, Panel taps, Panel spectra, Real* halfway)
-        : deep(parts.axes[1]), high(parts.axes[2]), wide(parts.axes[3]), taps(taps),
-          spectra(spectra), halfway(halfway), flat(high.points == 1),
+    FilterSpectra(Direction direction, const Decomposition& parts, Panel taps, Panel spectra,
+                  Real* halfway)
+        : back(direction == TO_TAPS), deep(parts.axes[1]), high(parts.axes[2]),
+          wide(parts.axes[3]), taps(taps), spectra(spectra), halfway(halfway),
+          flat(high.points == 1),
           batch(flat ? LANES : FILTER_HALFWAY / (high.points * wide.taps * taps.width)) {}
 
-    // These two take a slab that begins at the panel's channel `start`. An object does only one.
-    APART void read(const Term& term, FilterPart slab, Index start) {
-        if (std::exchange(linked, &term) != &term) link(term, false);
+    // Takes a slab that begins at the panel's channel `start`.
+    APART void transform(const Term& term, FilterPart slab, Index start) {
+        if (std::exchange(linked, &term) != &term) link(term);
         for (Index first = 0; first < slab.sources; first += batch) {
             const Index at = first * taps.width, count = min(batch, slab.sources - first);
             const Index in_panel = start * taps.width + at;
-            run(high.transforms->from_filter, columns, count, slab.targets, at, 0);
-            run(wide.transforms->from_filter, rows, count, slab.targets, 0, in_panel);
-        }
-    }
-
-    APART void write(const Term& term, FilterPart slab, Index start) {
-        if (std::exchange(linked, &term) != &term) link(term, true);
-        for (Index first = 0; first < slab.sources; first += batch) {
-            const Index at = first * taps.width, count = min(batch, slab.sources - first);
-            const Index in_panel = start * taps.width + at;
-            run(wide.transforms->to_filter, rows, count, slab.targets, in_panel, 0);
-            run(high.transforms->to_filter, columns, count, slab.targets, 0, at);
+            if (back) {
+                run(wide.transforms->to_filter, rows, count, slab.targets, in_panel, 0);
+                run(high.transforms->to_filter, columns, count, slab.targets, 0, at);
+            } else {
+                run(high.transforms->from_filter, columns, count, slab.targets, at, 0);
+                run(wide.transforms->from_filter, rows, count, slab.targets, 0, in_panel);
+            }
         }
     }
 
@@ -46,6 +45,7 @@ class FilterSpectra {
         Index count;
     };
 
+    const bool back;  // from spectra to taps
     const Axis &deep, &high, &wide;
     const Panel taps, spectra;
     Real* const halfway;
@@ -55,7 +55,7 @@ class FilterSpectra {
     const Term* linked = nullptr;
 
     // Lists the columns that have taps, and the rows that have planes.
-    void link(const Term& term, bool back) {
+    void link(const Term& term) {
         auto set = [&](Sweep<Real>& line, Index index, Real* place, bool is_written) {
             if (is_written) line.to[index] = place;
             else line.from[index] = place;

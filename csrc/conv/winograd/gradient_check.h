@@ -1,99 +1,89 @@
 // Holding Winograd's backward-filter pass to the promise of docs/accuracy.md.
 //
-// Each tile's share of a result is held to the promise on its own. gradient_errors.h has its error,
-// and weights.h bounds its S. A channel of x that leaves doubt in some tap or lane is summed
-// plainly, into planes that follow the panel's spectra.
+// Each result has an account. A tile's error, from gradient_errors.h, is charged to it as the S
+// that would allow that error. It must be covered by the S that has been found so far, by adding up
+// real terms (gradient_terms.h). Long sums may err so much that a few of their terms cover all the
+// tiles. A channel of x that cannot pay for a tile in some tap or lane is summed plainly there.
 #pragma once
 
 #include "conv/winograd/gradient_errors.h"
+#include "conv/winograd/gradient_terms.h"
 #include "conv/winograd/plain.h"
 
 namespace winograd {
 
 class GradientCheck {
   public:
-    // The planes that follow a panel's spectra: one for a flag, and then the plain sums.
-    static Index planes(const Plan& plan) { return 1 + plan.taps(); }
+    // Beyond so many parts of a tile, finding S would cost more than the tile's plain sum.
+    static constexpr Index PARTS = GradientTerms::PARTS, MOST_PARTS = PARTS / 2;
+
+    // The planes that follow a panel's spectra: one for a flag, the plain sums, one for what has
+    // been charged, and the S that has been found.
+    static Index planes(const Plan& plan) { return 2 + 2 * plan.taps(); }
 
     APART GradientCheck(const Blocking& cut, const Decomposition& parts, const Spectra& inputs,
                         const Spectra& outputs, Arena& arena, Ahead& ahead)
         : cut(cut), plan(cut.plan), spectra(parts.planes() * cut.plane), plain(cut, arena, ahead),
-          errors(cut, parts, inputs, outputs, arena),
-          sizes(arena.take<Sizes>(ceil_div(plan.channels, LANES))),
-          is_doubted(arena.take<bool>(plan.channels)), share(errors.on_noise()) {}
+          errors(cut, parts, inputs, outputs, arena), terms(cut, arena, ahead),
+          source_norms(arena.take<Vector>(ceil_div(plan.channels, LANES))),
+          needed(arena.take(round_up(plan.channels, LANES))),
+          is_doubted(arena.take<bool>(plan.channels)), owing(arena.take<Index>(cut.chunk)) {}
 
     // The S that a whole tile of noise needs, over the product of the two norms.
-    Real usual_share() const { return share; }
+    Real usual_share() const { return errors.on_noise(); }
 
     void begin_item() { plain_tiles = lead = 0; }
 
-    // After a tile in which few channels passed, some tiles are summed plainly without a try.
+    // After a tile that took longer than its plain sum, some are summed plainly without a try.
     bool has_given_up() const { return plain_tiles > 0; }
 
     void begin_tile(const Element* data, const Box& tile, Range channels) {
         plain_tiles = std::exchange(lead, 0) < 0 ? 7 : max<Index>(0, plain_tiles - 1);
-        if (has_given_up()) std::fill_n(is_doubted, plan.channels, true);
+        x = {data, channels};
         plain.begin(data, box = tile, channels);
     }
 
     // The source's spectra are complete.
-    void end_tile() {
-        for (Index first = 0; first < plan.channels; first += LANES)
-            errors.measure_source(first, sizes[first / LANES].norm);
-    }
+    void end_tile() { errors.measure_source(source_norms, plan.channels); }
 
     // Takes in all cells of the channels in `range`.
     template <class Item>
     APART void add_cells(const Item* cells, const Grid& grid, Range range) {
-        for (Index at = 0; at < range.count; at += LANES) {
-            auto of_taps = [&](int axis, auto visit) { each_tap_window(axis, visit); };
-            auto of_phases = [&](int axis, auto visit) { each_phase(axis, grid.box, visit); };
-            const Extremes taps = extremes(cells + at, grid, of_taps);
-            const Vector norm = extremes(cells + at, grid, of_phases).norm;
-            sizes[(range.first + at) / LANES] = {taps, norm};
-        }
+        for (Index at = 0; at < range.count; at += LANES)
+            source_norms[(range.first + at) / LANES] = norm_of_cells(cells + at, grid);
     }
 
     // Takes in a block of dy, whose spectra are complete.
     template <class Item>
     APART void add_gradient(const Item* cells, const Grid& grid, Index channels) {
-        // A higher floor gives a higher bound, until too many values fall short of it.
-        const Real floor = min<Real>(0.7, std::cbrt(30 * share * share));
-        Bound bound;
         Lanes is_fractional{};
-        Vector norms[MOST_VECTORS];
         for (Index at = 0; at < channels; at += LANES) {
-            Vector sum{}, squares{};
-            Index count = 0;
-            each_line(cells + at, grid, {{}, grid.box}, [&](Line<Item> line) {
-                line.count = ceil_div(line.count, 3), line.step *= 3, count += line.count;
-                line.add_sizes(sum, squares);
-            });
-            Weights weights;
-            weights.set_floor(sum, count, floor);
-            const Vector per_floor = 1 / weights.floor;
-            each_line(cells + at, grid, {{}, grid.box}, [&](Line<Item> line) {
-                Weights sums = weights;  // a local copy, which the compiler keeps in registers
-                line.each([&](Vector dy) INLINED { sums.add(dy, per_floor); });
-                weights = sums;
+            const Vector norm = norm_of_cells(cells + at, grid);
+            norms[at / LANES] = norm <= HUGE_NORM ? norm : Limits::quiet_NaN();
+            each_line(cells + at, grid, [&](Line<Item> line) {
                 if (!any(is_fractional)) is_fractional = line.fractions();
             });
-            bound.include(weights, norms[at / LANES] = weights.norm(box.positions()));
         }
-        if (!any(is_fractional) && plain.is_whole()) bound.floor *= 0;  // it must be exact
+        must_be_exact = !any(is_fractional) && plain.is_whole();
         errors.measure_gradient(norms, channels);
-        doubt(bound);
+        for (Index first = 0; first < plan.channels; first += LANES)
+            store(needed + first, errors.needed(first, source_norms[first / LANES]));
     }
 
-    void use_gradient(const Element* data, Range channels) { dy = data, targets = channels; }
+    void use_gradient(const Element* data, Range channels) {
+        dy = {data, channels}, has_read_plainly = false;
+    }
 
     // Sums the doubtful channels of a chunk, and calls vouch(channel) for each of the others.
     template <class Vouch>
     INLINE void correlate(Real* panel, FilterPart part, Index chunk, bool adds, Vouch vouch) {
-        if (!adds) has_taps(panel) = false;
+        if (!adds) has_taps(panel) = false, std::fill(charged(panel), end_of(panel), 0);
+        const Range own{chunk * cut.chunk, part.sources};
+        std::fill_n(is_doubted + own.first, own.count, true);
+        if (!has_given_up()) settle(panel, own);
         bool doubts_any = false;
-        for (Index at = 0; at < part.sources; at++) {
-            if (!is_doubted[chunk * cut.chunk + at]) {
+        for (Index at = 0; at < own.count; at++) {
+            if (!is_doubted[own.first + at]) {
                 vouch(at);
                 continue;
             }
@@ -101,7 +91,7 @@ class GradientCheck {
             doubts_any = true;
         }
         if (!doubts_any) return;
-        if (dy) plain.read_gradient(std::exchange(dy, nullptr), targets);
+        if (!std::exchange(has_read_plainly, true)) plain.read_gradient(dy.data, dy.channels);
         plain.correlate(is_doubted, started_taps(panel), part, chunk);
     }
 
@@ -110,54 +100,76 @@ class GradientCheck {
 
     // Returns a panel's plain sums, which start as zeros.
     APART Real* started_taps(Real* panel) const {
-        if (!std::exchange(has_taps(panel), true))
-            std::fill_n(taps_in(panel), plan.taps() * cut.plane, 0);
+        if (!std::exchange(has_taps(panel), true)) std::fill(taps_in(panel), charged(panel), 0);
         return taps_in(panel);
     }
 
   private:
-    // For a vector of x's channels, over some windows: the least sum of magnitudes, and the
-    // greatest norm.
-    struct Extremes {
-        Vector sum, norm;
-    };
+    // For one channel, in the time of a part's terms: what a tile's transforms take, and what
+    // Winograd's products save.
+    static constexpr Index TRANSFORMING = 2, SAVED = 5;
 
-    struct Sizes {
-        Extremes taps;  // of the cells that one tap reads
-        Vector norm;    // the greatest of a phase: with a stride, each phase has its own spectra
-    };
-
-    // Cells of a grid, `skips` + 1 apart. The box starts at a position of the array.
-    struct Window {
-        Index skips[AXES];
-        Box box;
-    };
+    enum class Account { PAID, OWING, HOPELESS };
 
     const Blocking& cut;
     const Plan& plan;
     const Index spectra;  // elements of a panel
     Plain plain;
     GradientErrors errors;
-    Sizes* const sizes;
-    bool* const is_doubted;  // for each channel, with the present block
-    const Real share;
+    GradientTerms terms;
+    Vector* const source_norms;
+    Vector norms[MOST_VECTORS];  // of the present block of dy
+    Real* const needed;          // for each channel: the tile's charge, over such a norm
+    bool* const is_doubted;      // for each channel
+    Index* const owing;          // channels of a chunk
     Index plain_tiles;
-    Index lead;  // in this tile, twice the channels that passed, less those that did not
+    Index lead;  // of this tile over its plain sum
     Box box;
-    const Element* dy;  // null once it has been read for the plain sums
-    Range targets;
+    GradientTerms::Operand x, dy;
+    bool has_read_plainly, must_be_exact;
 
     Real& has_taps(Real* panel) const { return panel[spectra]; }
     Real* taps_in(Real* panel) const { return panel + spectra + cut.plane; }
+    Real* charged(Real* panel) const { return taps_in(panel) + plan.taps() * cut.plane; }
+    Real* found(Real* panel) const { return charged(panel) + cut.plane; }
+    Real* end_of(Real* panel) const { return found(panel) + plan.taps() * cut.plane; }
 
-    APART void doubt(const Bound& bound) {
-        for (Index first = 0; first < plan.channels; first += LANES) {
-            const Sizes& own = sizes[first / LANES];
-            const Vector needed = errors.needed(first, own.norm);
-            const Lanes doubts = bound.may_lack(needed, own.taps.sum, own.taps.norm);
-            for (Index at = first; at < min(first + LANES, plan.channels); at++)
-                is_doubted[at] = doubts[at - first], lead += is_doubted[at] ? -1 : 2;
+    // Clears the doubt of each channel that pays for the tile. For those that cannot yet, it finds
+    // the S of one more part at a time.
+    APART void settle(Real* panel, Range own) {
+        Index* end = owing;
+        for (Index at = 0; at < own.count && !must_be_exact; at++) *end++ = at;
+        lead -= TRANSFORMING * own.count;
+        for (Index part = 0;; part++) {
+            end = std::remove_if(owing, end, [&](Index at) {
+                const Account account = charge(panel + at * cut.width, needed[own.first + at]);
+                if (account == Account::PAID) is_doubted[own.first + at] = false, lead += SAVED;
+                return account != Account::OWING;
+            });
+            if (end == owing || part == MOST_PARTS) return;
+            const GradientTerms::Operand chunk{x.data, {x.channels.first + own.first, own.count}};
+            terms.add(box, part, chunk, dy, owing, end - owing, found(panel));
+            lead -= end - owing;
         }
+    }
+
+    // Charges a channel's results for the tile, if all of them can pay. A NaN never pays.
+    INLINE Account charge(Real* row, Real rate) const {
+        Vector totals[MOST_VECTORS];
+        Lanes lacks{};
+        for (Index v = 0; v * LANES < dy.channels.count; v++) {
+            const Vector price = rate * norms[v];
+            // An error that is too small for a float must still not reach a sum of zeros.
+            const Vector least = rate > 0 ? (norms[v] > 0 ? Limits::min() : 0) : Vector{};
+            totals[v] = load(charged(row) + v * LANES) + (price + least);
+            if (any(~(totals[v] <= Limits::max()))) return Account::HOPELESS;
+            for (const Real* sums = found(row); sums < end_of(row); sums += cut.plane)
+                lacks |= ~(totals[v] <= load(sums + v * LANES));
+        }
+        if (any(lacks)) return Account::OWING;
+        for (Index v = 0; v * LANES < dy.channels.count; v++)
+            store(charged(row) + v * LANES, totals[v]);
+        return Account::PAID;
     }
 
     void zero_spectra(Real* row) const {
@@ -166,60 +178,18 @@ class GradientCheck {
     }
 
     template <class Item, class Visit>
-    static INLINE void each_line(const Item* cells, const Grid& grid, const Window& window,
-                                 Visit visit) {
-        Index steps[AXES];
-        if (window.box.positions() == 0) return;
-        for (int axis = 0; axis < AXES; axis++) {
-            cells += (window.box.start[axis] - grid.box.start[axis]) * grid.steps[axis];
-            steps[axis] = (window.skips[axis] + 1) * grid.steps[axis];
-        }
-        each_row(window.box.size, [&](Index n, Index d, Index h) {
-            visit(
-                {cells + n * steps[0] + d * steps[1] + h * steps[2], window.box.size[3], steps[3]});
+    static INLINE void each_line(const Item* cells, const Grid& grid, Visit visit) {
+        const Index* steps = grid.steps;
+        each_row(grid.box.size, [&](Index n, Index d, Index h) {
+            visit({cells + n * steps[0] + d * steps[1] + h * steps[2], grid.box.size[3], steps[3]});
         });
     }
 
-    // Calls visit(first cell, count) for each tap along an axis. Where most cells are read by all
-    // taps, those alone stand for every tap.
-    template <class Visit>
-    INLINE void each_tap_window(int axis, Visit visit) const {
-        const Index stride = plan.stride[axis], overhang = plan.span(axis) - 1;
-        const bool shared = stride == 1 && 8 * overhang <= box.size[axis];
-        for (Index tap = 0; tap < (shared ? 1 : plan.kernel[axis]); tap++) {
-            const Index reach = shared ? overhang : tap * plan.dilation[axis];
-            const Range positions{box.start[axis], box.size[axis] - shared * overhang};
-            const Range own = unpadded(plan, axis, reach, positions);
-            visit(own.first * stride + reach - plan.before[axis], own.count);
-        }
-    }
-
-    template <class Visit>
-    INLINE void each_phase(int axis, const Box& cells, Visit visit) const {
-        const Index stride = plan.stride[axis], size = cells.size[axis];
-        for (Index phase = 0; phase < std::clamp<Index>(size, 1, stride); phase++)
-            visit(cells.start[axis] + phase, ceil_div(size - phase, stride));
-    }
-
-    // Narrows a window from one axis on, to each of those that `windows` lists for the axis.
-    template <class Item, class Windows>
-    Extremes extremes(const Item* cells, const Grid& grid, Windows windows, Window window = {},
-                      int axis = 0) const {
-        if (axis == AXES) {
-            Vector sum{}, squares{};
-            each_line(cells, grid, window, [&](Line<Item> line) { line.add_sizes(sum, squares); });
-            return {sum, norm_of(squares, sum)};
-        }
-        Extremes all{splat(Limits::infinity()), Vector{}};
-        windows(axis, [&](Index first, Index count) {
-            window.box.start[axis] = first, window.box.size[axis] = count;
-            window.skips[axis] = plan.stride[axis] - 1;
-            const Extremes found = extremes(cells, grid, windows, window, axis + 1);
-            all.sum = lesser(all.sum, found.sum);
-            const Lanes keeps_nan = all.norm != all.norm;
-            all.norm = keeps_nan ? all.norm : greater(all.norm, found.norm);
-        });
-        return all;
+    template <class Item>
+    static INLINE Vector norm_of_cells(const Item* cells, const Grid& grid) {
+        Vector sum{}, squares{};
+        each_line(cells, grid, [&](Line<Item> line) { line.add_sizes(sum, squares); });
+        return norm_of(squares, sum);
     }
 };
 

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "conv/tiled/blocking.h"
+#include "conv/winograd/gradient_terms.h"
 #include "conv/winograd/spectra.h"
 #include "conv/winograd/weights.h"
 
@@ -36,14 +37,15 @@ class GradientErrors {
         return (in_worst_tap(errors)[0] + of_transforms()) / allowed;
     }
 
-    // Looks at the spectra of a vector of x's channels, whose cells have this norm in any phase.
-    APART void measure_source(Index first, Vector norm) {
-        for (Index point = 0; point < parts.points; point++) {
-            Vector most{};
-            for (Index phase = 0; phase < parts.source_phases; phase++)
-                most = greater(most, norm_at(inputs, phase * parts.points + point, first, norm));
-            source_norms[first / LANES * parts.points + point] = most;
-        }
+    // Looks at the spectra of x. Each vector of its channels has these norms in its cells.
+    APART void measure_source(const Vector* norms, Index channels) {
+        for (Index point = 0; point < parts.points; point++)
+            for (Index v = 0; v * LANES < channels; v++) {
+                Vector most{};
+                for (Index plane = point; plane < source_planes(); plane += parts.points)
+                    most = greater(most, norm_at(inputs, plane, v * LANES, norms[v]));
+                source_norms[v * parts.points + point] = most;
+            }
     }
 
     // Likewise for a block of dy. Its worst channel stands for all.
@@ -77,7 +79,8 @@ class GradientErrors {
 
     // Each thread adds up its tiles. With a stride, several points may add to one plane.
     // Additions to a tap's own sum err by a roundoff of S, so they come out of what is allowed.
-    // That is so in dw, and in a plane that the points share along both axes.
+    // That is so in dw, in a plane that the points share along both axes, and in the plain sums,
+    // whose terms may have paid for other tiles. So does the rounding of the accounts themselves.
     void count_additions(const Plan& plan) {
         const Index threads = min(plan.position_parts, plan.tiles());
         const Index tiles = plan.whole_filter ? ceil_div(plan.tiles(), threads) : 1;
@@ -85,9 +88,13 @@ class GradientErrors {
         const Index both = min(high, wide) > 1 ? high * wide : 0;
         const Index to_taps = both * tiles + (plan.whole_filter ? threads : plan.tiles());
         later = max(high, wide) * tiles + both + threads + LAST_TRANSFORM;
-        allowed = max<Real>(1, max<Real>(PROMISED, volume(plan.output)) - to_taps);
+        const Index plainly = volume(plan.tile) + tiles;
+        const double accounts = volume(plan.tile) + (GradientTerms::PARTS + 2) * tiles;
+        const double promised = max<double>(PROMISED, volume(plan.output));
+        allowed = max(0.0, promised - to_taps - plainly) * max(0.0, 1 - accounts * ROUNDOFF);
     }
 
+    Index source_planes() const { return parts.source_phases * parts.points; }
     Real of_transforms() const { return FIRST_TRANSFORMS * root(down.of_tap * across.of_tap); }
 
     // Carries the points' errors to the taps. A NaN stays.

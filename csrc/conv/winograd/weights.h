@@ -1,7 +1,6 @@
-// What Winograd's checks need to know about the operand that each target channel has to itself:
-// its filter or, in backward-filter, its plane of dy. Each lane is one target channel.
+// What Winograd's check needs to know about a filter. Each lane is one target channel.
 //
-// The checks need a lower bound of S = sum |w x|. If all weights were at least `floor`, it would
+// The check needs a lower bound of S = sum |w x|. If all weights were at least `floor`, it would
 // be floor * sum |x|. Each weight that is smaller falls short by a share of the floor, and by
 // Cauchy and Schwarz, S >= floor * (sum |x| - norm(shares) * norm(x)).
 #pragma once
@@ -91,13 +90,9 @@ struct Bound {
         tap_shortfall = max(tap_shortfall, worst(weights.tap_shortfall));
     }
 
-    // Sets the lanes in which S may be less than `needed`. The other operand has this sum of
-    // magnitudes and this norm. A NaN anywhere sets the lane.
-    INLINE Lanes may_lack(Vector needed, Vector sum, Vector norm) const {
-        return ~(floor * at_least(sum - shortfall * norm, 0) >= needed);
-    }
-
-    // The same for a window, whose taps on padding or on zeros lose nothing. See Sizes::spread.
+    // Sets the lanes in which S may be less than `needed`. A window has this sum of magnitudes and
+    // this norm. Its taps on padding or on zeros lose nothing: see Sizes::spread. A NaN anywhere
+    // sets the lane.
     INLINE Lanes may_lack(Vector needed, Vector sum, Vector norm, Vector spread) const {
         const Vector lost = lesser(shortfall * norm, tap_shortfall * spread);
         return ~(floor * at_least(sum - lost, 0) >= needed);

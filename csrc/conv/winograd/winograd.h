@@ -64,30 +64,33 @@ class Winograd {
 
     PLANNING KernelWork work(const TiledWork& all) const {
         const WinogradWork own(all, parts);
+        const double plain = Direct<false>::seconds(all, Skipping());
         double seconds = own.seconds();
-        if (gradient ? own.doubts_noise(gradient->usual_share()) : own.doubts_padded())
-            seconds += Direct<false>::seconds(all, Skipping());
+        if (gradient) seconds += own.paying(gradient->usual_share(), plain);
+        else if (own.doubts_padded()) seconds += plain;
         return {seconds, 1.0 * parts.planes(), own.packing_moves(),
                 reads_in_place(), target_in_place(), TRANSFORMS};
     }
 
     void pack(const Element* w, FilterPart part, Real* panel) {
-        FilterSpectra spectra(parts, raw_filter(), cut.panel(panel), halfway);
+        FilterSpectra spectra(FilterSpectra::TO_SPECTRA, parts, raw_filter(), cut.panel(panel),
+                              halfway);
         each_slab(part, [&](FilterPart slab, Index first) {
             if (check) check->read_slab(w, part, first, panel, raw_filter());
             else cut.filter.read(w, slab, raw_filter());
             for (Index term = 0; term < parts.terms(); term++)
-                spectra.read(terms[term], slab, first);
+                spectra.transform(terms[term], slab, first);
             if (check) check->end_slab(terms, part, first, panel);
         });
     }
 
     void unpack(const Output& dw, FilterPart part, Real* panel) {
         Real* plain = gradient ? gradient->taps_of(panel) : nullptr;
-        FilterSpectra spectra(parts, raw_filter(), cut.panel(panel), halfway);
+        FilterSpectra spectra(FilterSpectra::TO_TAPS, parts, raw_filter(), cut.panel(panel),
+                              halfway);
         each_slab(part, [&](FilterPart slab, Index first) {
             for (Index term = 0; term < parts.terms(); term++)
-                spectra.write(terms[term], slab, first);
+                spectra.transform(terms[term], slab, first);
             if (plain) raw_filter().add(cut.panel(plain + first * cut.width), plan.taps(), slab);
             cut.filter.write(dw, slab, raw_filter());
         });

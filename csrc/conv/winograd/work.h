@@ -28,14 +28,16 @@ class WinogradWork {
         return each_tap * all.taps + each_plane * parts.planes();
     }
 
-    // Whether backward-filter's check, which needs this share of S, would sum even noise plainly.
-    bool doubts_noise(double share) const {
-        double kept = 1;  // the outermost taps read padding for a part of the tile, so S is smaller
+    // The time that backward-filter's check takes to find enough S in noise, or else to sum it.
+    // It needs this share of the norms' product, of which the least S is about half.
+    double paying(double share, double plain_seconds) const {
+        double kept = 1;  // the outermost taps read padding at some positions, so S is smaller
         for (int at = 0; at < AXES; at++) {
             const Index lost = parts.axes[at].taps * parts.axes[at].pieces / 2;
-            kept *= max(0.0, 1 - 1.0 * lost / plan.tile[at]);
+            kept *= max(0.01, 1 - 1.0 * lost / plan.output[at]);
         }
-        return share > 0.14 * kept * kept;
+        const double accounts = all.tiles * all.pairs * all.taps * cost::MOVE;
+        return min(1.0, share / (0.5 * kept)) * (plain_seconds + 4 * accounts) + accounts / 4;
     }
 
     // Whether the results of large squares read so much padding that their S is too small.
@@ -72,7 +74,7 @@ class WinogradWork {
     // The check reads each source, and each dy, and then has a few steps for each position.
     double checking() const {
         const double results = all.groups * all.targets;
-        const double reads = all.read * all.sharers + (all.sums_filter ? 2 * results : 0);
+        const double reads = all.read * all.sharers + (all.sums_filter ? results : 0);
         double each = (reads + 4 * all.groups * all.sharers) * cost::MOVE;
         // Sums of few terms are more often in doubt.
         const Index few = parts.terms() > parts.target_phases ? 16 : 7;

@@ -156,18 +156,52 @@ def test_ordinary_data_is_left_to_winograd(pass_, low):
     assert summed_plainly(layer, WINOGRAD.replace("32", "512"), source, w).mean() < 0.1
 
 
-@pytest.mark.parametrize("stride", [1, 2])
-def test_an_ordinary_gradient_is_left_to_winograd(monkeypatch, stride):
-    x = (8, 32, 34 * stride, 34 * stride)  # a normal search offers the pass from this size on
-    layer = Layer(problem(BACKWARD_FILTER, x, (32, 32, 3, 3), stride=stride))
-    x, dy = (random(shape) for shape in layer.problem.shapes[:2])
-    name = "native:winograd2,tile=512,threads=1x1,filter=whole"
-    x, results = np.maximum(x, 0) if stride == 1 else x, []
+def left_to_winograd(monkeypatch, layer, name, x, dy):
+    """Tell, for each channel of x, whether its gradient has the bits of the unchecked method."""
+    results = []
     for checked in (True, False):
         monkeypatch.setattr(library, "CHECKED", checked)
         candidate = devices.Cpu().backend.build(layer.problem, name)
         results.append(promise.run(devices.Cpu(), layer, candidate, x, dy))
-    assert np.mean(results[0] == results[1]) > 0.9  # one doubtful channel is 3% of a gradient
+    return (results[0] == results[1]).all((0, 2, 3))
+
+
+@pytest.mark.parametrize(("side", "stride"), [(2, 1), (2, 2), (4, 1), (4, 2)])
+@pytest.mark.parametrize("low", [1, 0.005, 0])
+def test_an_ordinary_gradient_is_left_to_winograd(monkeypatch, side, stride, low):
+    """Between ReLUs, half of x is zeros, and half of dy is zeros or, after a batch norm, faint."""
+    x = (8, 16, 58 * stride, 58 * stride)
+    layer = Layer(problem(BACKWARD_FILTER, x, (16, 16, 3, 3), stride=stride))
+    x, dy = (random(shape, seed=seed) for seed, shape in enumerate(layer.problem.shapes[:2]))
+    dy *= np.where(random(dy.shape, seed=2) > 0, 1, np.float32(low))
+    name = f"native:winograd{side},tile=1024,threads=1x1,filter=whole"
+    assert left_to_winograd(monkeypatch, layer, name, np.maximum(x, 0), dy).all()
+
+
+@pytest.mark.parametrize("held", ["whole", "panel"])
+def test_a_gradients_terms_pay_only_once(monkeypatch, held):
+    """One channel of x meets dy only in the first sample, which pays for a few more."""
+    layer = Layer(problem(BACKWARD_FILTER, (64, 16, 18, 18), (16, 16, 3, 3)))
+    x, dy = (random(shape, seed=seed) for seed, shape in enumerate(layer.problem.shapes[:2]))
+    x[1:, 3, :, 6:] = dy[1:, :, :, :6] = 0
+    name = f"native:winograd4,tile=256,threads=1x1,filter={held}"
+    assert np.flatnonzero(~left_to_winograd(monkeypatch, layer, name, x, dy)).tolist() == [3]
+
+
+@pytest.mark.parametrize("order", ["NCHW", "NHWC"])
+@pytest.mark.parametrize("level", [0, 1e-7, 1e-3])
+@pytest.mark.parametrize("tap", [(0, 0), (1, 1), (2, 1)])
+def test_one_tap_of_one_filter_whose_terms_are_faint(tap, level, order):
+    """All other results have plenty of S."""
+    given = problem(BACKWARD_FILTER, (6, 12, 42, 42), (19, 12, 3, 3))
+    layer, (rows, columns) = Layer(given._replace(order=order)), np.ogrid[:42, :42]
+    x, dy = (random(shape, seed=seed) for seed, shape in enumerate(layer.problem.shapes[:2]))
+    dy[:, 17] *= (rows % 3 + columns % 3 == 0)[:40, :40]
+    x[:, 5, tap[0] :: 3, tap[1] :: 3] *= np.float32(level)
+    names = [f"native:winograd4,{each}".replace("=32", "=512") for each in SCHEDULES[:2]]
+    built, tally = [devices.Cpu().backend.build(layer.problem, name) for name in names], Tally()
+    tally.check(devices.Cpu(), layer, built, "a faint tap", x, dy)
+    assert tally.counts and not tally.violations
 
 
 @pytest.mark.parametrize("held", ["whole", "panel"])
