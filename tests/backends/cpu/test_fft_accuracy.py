@@ -152,6 +152,20 @@ def test_the_estimates_of_the_error_have_a_margin(monkeypatch, method):
 
 
 @pytest.mark.parametrize(
+    "name", ["fft", pytest.param("native:fft,lengths=1x100x160,threads=1x1", marks=needs_kernels)]
+)
+def test_a_faint_patch_among_flat_channels_that_cancel(name):
+    """The results are all small, but the errors are those of each channel's large sum."""
+    x, w = np.empty((1, 2, 100, 160), "float32"), np.empty((1, 2, 31, 31), "float32")
+    x[0, 0], x[0, 1], w[0, 0], w[0, 1] = 0.974, 1.147, 1.021, -0.881
+    x[0, 0, :31, :46] *= np.float32(2.05 / 31**2)
+    x[0, 1, :31, :46] = 0
+    exact = 31**2 * float(x.flat[0]) * float(w.flat[0])
+    found = ct.plan_forward(x, w, algorithm=name)(x, w)[0, 0, 0, :16]
+    np.testing.assert_allclose(found, exact, rtol=4096 * 2**-24)
+
+
+@pytest.mark.parametrize(
     "name", ["fft", pytest.param("native:fft,lengths=1x96x96,threads=1x1", marks=needs_kernels)]
 )
 def test_a_square_under_a_box_filter_is_counted_exactly(name):
