@@ -93,7 +93,7 @@ def compiled(tiles, w):
     cyclic, spectrum = cyclic_results(pair, w)
     peak, gain = abs(pair).max(), max(abs(spectrum.real).max(), abs(spectrum.imag).max())
     estimate = 10 * abs(cyclic).max() + 14 * abs(cyclic).sum() / cells
-    estimate += 10 * peak * np.linalg.norm(w) + 4 * np.sqrt(abs(pair).sum() / cells * peak) * gain
+    estimate += 10 * peak * np.linalg.norm(w) + 13.5 * np.linalg.norm(pair) / cells**0.5 * gain
     return errors_of(name, x, w, cyclic), estimate
 
 

@@ -66,13 +66,13 @@ APART inline Real error_of(const Plan& plan, const Level* inputs, const Profile&
     if (!results.finite()) return Limits::infinity();
     const Real cells = plan.tile[1] * plan.tile[2] * plan.tile[3];
     Real sizes = 10 * results.peak + 14 * (results.total / cells), underflow = 0;
-    // Channels may cancel. The results then hide each one's size, and that of their partial sums.
-    const Real hidden = plan.channels > 1 ? 10 + Real(plan.channels) / 2 : 0;
+    // Results may be small only because channels cancel, or because the filter misses the input's
+    // tones. The errors are then those of the large values that cancelled, and of their sums.
+    const Real hidden = 13 + Real(plan.channels) / 2;
     for (Index channel = 0; channel < plan.channels; channel++) {
         const Level& x = inputs[channel];
         const auto [norm, gain] = filter.responses[channel];
-        const Real rms = __builtin_sqrt(x.total / cells) * __builtin_sqrt(x.peak);  // at most
-        sizes += 10 * (x.peak * norm) + (4 + hidden) * (rms * gain);
+        sizes += 10 * (x.peak * norm) + hidden * (x.rms(cells) * gain);
         if (x.peak && norm) underflow += 1 + x.total + gain;
     }
     return ROUNDOFF * sizes + underflow * (cells * Limits::min());

@@ -8,11 +8,17 @@ namespace fourier {
 
 // The magnitudes of a plane's values. `total` is not finite if one of them is not.
 struct Level {
-    Real total = 0, peak = 0;
+    Real total = 0, squares = 0, peak = 0;
     bool peeled = false;  // the values that were not within `limit` have been zeroed
     Real limit = 0;
 
     bool finite() const { return total <= Limits::max(); }
+
+    // Returns at least the root mean square, also where the squares overflow or underflow.
+    Real rms(Real cells) const {
+        const Real most = __builtin_sqrt(total / cells) * __builtin_sqrt(peak);
+        return min<Real>(most, __builtin_sqrt(squares / cells + Limits::min()));
+    }
 };
 
 using Part = Vector Complex::*;
@@ -30,18 +36,19 @@ struct Plane {
     }
 
     APART Level level() const {
-        Vector total{}, peak{};
+        Vector total{}, squares{}, peak{};
         for (Complex* column = data; column < data + columns * pitch; column += pitch) {
-            Vector sum{};  // a single running sum would stall in a huge plane
+            Vector sum{}, energy{};  // a single running sum would stall in a huge plane
             for (Complex* at = column; at < column + rows; at += 2) {
                 const Vector a = magnitude(at[0].re), b = magnitude(at[0].im);
                 const Vector c = magnitude(at[1].re), d = magnitude(at[1].im);
                 sum += (a + b) + (c + d);
+                energy += a * a + b * b + c * c + d * d;
                 peak = greater(peak, greater(greater(a, b), greater(c, d)));
             }
-            total += sum;
+            total += sum, squares += energy;
         }
-        Level found{sum_of_lanes(total)};
+        Level found{sum_of_lanes(total), sum_of_lanes(squares)};
         for (Index lane = 0; lane < LANES; lane++) found.peak = max<Real>(found.peak, peak[lane]);
         return found;
     }
