@@ -21,7 +21,7 @@ from convtune.interop import tensors
 from convtune.linalg.formulas import Formulas
 from convtune.linalg.status import positions, require_waiting
 from convtune.torch import flags
-from convtune.torch.cofactors import cofactors
+from convtune.torch.cofactors import change_at_any_rank, cofactors, is_near_singular
 from convtune.torch.operators import autocast, define, save_operands, serves
 
 _Factors = tuple[Tensor, Tensor]
@@ -197,6 +197,17 @@ def _cholesky_backward(lower: Tensor, grad: Tensor) -> Tensor:
 
 
 def _cofactors_backward(a: Tensor, c: Tensor, grad: Tensor) -> Tensor:
+    if a.is_meta or not (singular := is_near_singular(a)[..., None, None]).any():
+        return _cofactors_backward_by_inverse(a, c, grad)
+    # Each formula gets a harmless matrix where the other applies, or its NaNs would reach autograd.
+    harmless = torch.logspace(-0.1, 0.1, a.shape[-1]).diag().to(a)
+    exact = change_at_any_rank(a.where(singular, harmless), grad.conj()).conj()
+    return exact.where(
+        singular, _cofactors_backward_by_inverse(harmless.where(singular, a), c, grad)
+    )
+
+
+def _cofactors_backward_by_inverse(a: Tensor, c: Tensor, grad: Tensor) -> Tensor:
     """Return the conjugate of ``tr(P) C - C P``, where C is the cofactors and ``P = dC^H A^-T``."""
     p = _matmul(grad.mH, _inv_or_nan(a).mT)
     return (p.diagonal(0, -2, -1).sum(-1)[..., None, None] * c - _matmul(c, p)).conj()

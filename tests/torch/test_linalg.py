@@ -148,6 +148,45 @@ def test_the_gradient_of_det_is_the_cofactors_at_any_rank(dtype, size):
         torch.testing.assert_close(leaf.grad, expected, atol=bound, rtol=0)
 
 
+def expanded(a):
+    """The determinant as a polynomial, whose derivatives are right at any rank."""
+    if not a.shape[-1]:
+        return a.sum((-2, -1)) + 1
+    places = range(a.shape[-1])
+    rests = (a[..., 1:, [k for k in places if k != j]] for j in places)
+    return sum((-1) ** j * a[..., 0, j] * expanded(rest) for j, rest in enumerate(rests))
+
+
+def derivative(function, a, directions):
+    a = a.clone().requires_grad_()
+    total = function(a).sum() + 0 * (a**4).sum()  # so that no derivative is a constant
+    for direction in directions:
+        (result,) = torch.autograd.grad(total.real, a, create_graph=True)
+        total = (result * direction).sum()
+    return result.detach()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.complex128])
+@pytest.mark.parametrize("size", [1, 2, 4])
+def test_the_second_derivative_of_det_at_any_rank(dtype, size):
+    a, *directions = torch.randn(3, 40, size, size, dtype=dtype)
+    a[1], a[2, 0], a[3], a[4] = 0, 0, 1, torch.eye(size)
+    a[5:20] = a[5:20, :, 1:] @ a[5:20, 1:]  # singular but for rounding
+    a[20:30] = a[20:30, :, 2:] @ a[20:30, 2:]
+    found, expected = (derivative(one, a, directions) for one in (ctt.det, expanded))
+    bound = 100 * torch.finfo(dtype).eps * expected.abs().max().item()
+    torch.testing.assert_close(found, expected, atol=bound, rtol=0)
+
+
+def test_further_derivatives_of_a_singular_matrixs_det():
+    a = torch.stack([torch.arange(1.0, 10).view(3, 3) / 10, torch.eye(3)]).double()
+    a[0, 2] = 2 * a[0, 1] - a[0, 0]
+    directions = torch.randn(3, *a.shape, dtype=a.dtype)
+    assert_close(*(derivative(one, a, directions) for one in (ctt.det, expanded)))
+    hessian = torch.autograd.functional.hessian
+    assert_close(hessian(ctt.det, a[0], vectorize=True), hessian(expanded, a[0]))
+
+
 @pytest.mark.parametrize("function", [ctt.det, lambda a: ctt.slogdet(a).logabsdet])
 def test_one_bad_matrix_spoils_no_others_gradient(function):
     a = torch.stack([torch.eye(2), torch.ones(2, 2), torch.full((2, 2), torch.nan)])
