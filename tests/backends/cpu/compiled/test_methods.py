@@ -92,6 +92,29 @@ def test_a_packed_filter_serves_other_sizes_and_is_not_workspace(method):
     assert built(9, 16).workspace + 4 * 128 * 256 * 9 <= built(9, 16, frozen=False).workspace
 
 
+def frozen_offers(side, channels, effort="normal"):
+    shapes = (1, channels, side, side), (channels, channels, 3, 3)
+    posed = problem("forward", *shapes, order="NHWC", padding=1, frozen=True)
+    offered = backends.host(2).candidates(posed, effort, 2**40)
+    return [candidate for candidate in offered if candidate.name.startswith("native:")]
+
+
+def test_a_few_positions_do_not_repay_the_memory_of_a_large_filters_spectra():
+    def has_spectra(*layer):
+        return any(candidate.notes for candidate in frozen_offers(*layer))
+
+    assert not has_spectra(7, 512)
+    assert has_spectra(7, 512, "exhaustive") and has_spectra(14, 512) and has_spectra(7, 96)
+
+
+@pytest.mark.parametrize("side", [8, 9, 10])
+def test_a_slightly_larger_input_does_not_make_a_large_filter_pack_again(side):
+    """A new size keeps the plain sum's packed filter, unless that seems much slower."""
+    offered = frozen_offers(side, 512)
+    plain = min(candidate.estimate for candidate in offered if not candidate.notes)
+    assert plain < MUCH_SLOWER * min(candidate.estimate for candidate in offered)
+
+
 @needs_posix
 @pytest.mark.parametrize("order", ["NCHW", "NHWC"])
 @pytest.mark.parametrize("pass_", PASSES)

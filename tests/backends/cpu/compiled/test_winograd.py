@@ -159,7 +159,7 @@ def test_excluding_the_largest_squares_leaves_the_next_size():
     assert ct.plan_forward(x, w, padding=1).algorithm.startswith("native:winograd4,")
 
 
-@pytest.mark.parametrize(("side", "squares"), [(7, "native:winograd2"), (28, "native:winograd4")])
+@pytest.mark.parametrize(("side", "squares"), [(8, "native:winograd2"), (28, "native:winograd4")])
 def test_a_frozen_filter_for_few_positions_gets_the_small_squares(side, squares):
     posed = problem("forward", (1, 256, side, side), (256, 256, 3, 3), "float32", "NHWC", 1)
     offered = backends.host().candidates(posed._replace(frozen=True), "normal", 2**40)
