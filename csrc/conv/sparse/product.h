@@ -9,30 +9,32 @@
 #include "base/transfer.h"
 #include "conv/product.h"
 
+constexpr Index SPARSE_STEP = 2048 / VECTOR_BYTES;  // channels at a time
+static_assert(SPARSE_STEP <= 64, "each has a bit");
+
+// Returns a bit for each of up to SPARSE_STEP values, which is set unless the value is zero.
+INLINE std::uint64_t nonzeros(const Real* values, Index count) {
+    std::uint64_t bits = 0;
+    UNROLL for (Index at = 0; at < SPARSE_STEP; at += LANES)
+        if (at < count) bits |= std::uint64_t(bits_of(load(values + at) != 0)) << at;
+    return bits;
+}
+
+template <Index Panels>
 class SparseProduct {
   public:
-    static constexpr Index VECTORS = 8, WIDTH = VECTORS * LANES, PANELS = WIDTH / PANEL_WIDTH;
-    static constexpr Index STEP = 16384 / (WIDTH * sizeof(Real));  // channels at a time
-    static_assert(STEP <= 64, "each has a bit");
+    static constexpr Index VECTORS = Panels * MOST_VECTORS, WIDTH = VECTORS * LANES;
 
     // The panels lie `panel_step` apart. `sums` has room for WIDTH numbers in each row.
     SparseProduct(const Product& p, Index panel_step, Real* sums)
         : p(p), panel_step(panel_step), sums(sums) {}
 
-    // Returns a bit for each of up to STEP values, which is set unless the value is zero.
-    static INLINE std::uint64_t nonzeros(const Real* values, Index count) {
-        std::uint64_t bits = 0;
-        UNROLL for (Index at = 0; at < STEP; at += LANES)
-            if (at < count) bits |= std::uint64_t(bits_of(load(values + at) != 0)) << at;
-        return bits;
-    }
-
     // `following` is the first panel of the next product.
     APART void run(const Real* following) const {
         for (Index number = 0; number < p.segment_count; number++)
-            for (Index at = 0; at < p.length; at += STEP) {
+            for (Index at = 0; at < p.length; at += SPARSE_STEP) {
                 const Segment part{p.segments[number].a + at, p.segments[number].b + at * p.b_step};
-                const Index count = min(STEP, p.length - at);
+                const Index count = min(SPARSE_STEP, p.length - at);
                 const bool is_last = number == p.segment_count - 1 && at + count == p.length;
                 const Real* coming = is_last ? following : p.b + part.b + count * p.b_step;
                 step(part, count, number == 0 && at == 0, is_last, coming);
@@ -47,9 +49,9 @@ class SparseProduct {
     // Takes `count` channels of each row, and meanwhile fetches the next step's weights.
     INLINE void step(Segment part, Index count, bool is_first, bool is_last,
                      const Real* coming) const {
-        const Real *panels[PANELS], *const all_fetched = coming + STEP * PANEL_WIDTH;
-        UNROLL for (Index i = 0; i < PANELS; i++) panels[i] = pinned(p.b + part.b + i * panel_step);
-        const Index pace = ceil_div(STEP * PANEL_WIDTH / LINE, p.row_count) * LINE;
+        const Real *panels[Panels], *const all_fetched = coming + SPARSE_STEP * PANEL_WIDTH;
+        UNROLL for (Index i = 0; i < Panels; i++) panels[i] = pinned(p.b + part.b + i * panel_step);
+        const Index pace = ceil_div(SPARSE_STEP * PANEL_WIDTH / LINE, p.row_count) * LINE;
         Real* kept = sums;
         // The CPU mispredicts where a row's terms end. It recovers sooner if the next row's bits
         // are at hand, so they are found one row ahead.
@@ -58,7 +60,7 @@ class SparseProduct {
             const std::uint64_t bits = next;
             if (row + 1 < end) next = nonzeros(p.a + row[1].a + part.a, count);
             for (const Real* stop = min(coming + pace, all_fetched); coming < stop; coming += LINE)
-                UNROLL for (Index i = 0; i < PANELS; i++) prefetch(coming + i * panel_step);
+                UNROLL for (Index i = 0; i < Panels; i++) prefetch(coming + i * panel_step);
             Vector totals[1][VECTORS];
             UNROLL for (Index v = 0; v < VECTORS; v++)
                 totals[0][v] = is_first ? Vector{} : load(kept + v * LANES);
@@ -70,7 +72,7 @@ class SparseProduct {
     }
 
     static INLINE void add_terms(Vector (&totals)[VECTORS], const Real* values, std::uint64_t bits,
-                                 const Real* (&panels)[PANELS]) {
+                                 const Real* (&panels)[Panels]) {
         for (; bits; bits &= bits - 1) {
             const Index channel = unsigned(__builtin_ctzll(bits));
             const Index offset = pinned(channel * PANEL_WIDTH);
