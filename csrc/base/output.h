@@ -60,7 +60,9 @@ struct Destination {
             return v < Vectors - 1 ? load(row + v * LANES) : load(row + v * LANES, lanes);
         };
         if (scales) each([&](Vector& sum, int, int v) INLINED { sum *= read(scales, v); });
-        if (bias)
+        if (bias && __builtin_constant_p(alpha) && alpha == 1)  // leaves the multipliers free
+            each([&](Vector& sum, int, int v) INLINED { sum += read(bias, v); });
+        else if (bias)
             each([&](Vector& sum, int, int v) INLINED {
                 sum = multiply_add(splat(alpha), sum, read(bias, v));
             });

@@ -84,8 +84,6 @@ INLINE void read_channels(const Element* from, Index count, Real* to) {
     if (at < count) store(to + at, load(from + at, count - at));
 }
 
-constexpr Index PANEL_WIDTH = MOST_VECTORS * LANES;
-
 // Copies a few columns of a matrix, in whole vectors. The CPU's own prefetcher cannot follow so
 // many rows, so this also fetches the columns that come next.
 inline void copy_panel(const Element* from, Index rows, Index step, Index columns, Real* to) {

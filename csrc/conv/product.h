@@ -158,6 +158,26 @@ INLINE void multiply_block(const Product& p, const Row* rows, Index count, Ahead
     }
 }
 
+// The usual product of a network's 1x1 layer: one run of terms, a whole panel, and a bias.
+INLINE bool is_plain(const Product& p) {
+    const bool is_one_run = p.segment_count == 1 && p.a_step == 1 && !p.cold_result;
+    const bool is_whole = p.width == PANEL_WIDTH && p.b_step == PANEL_WIDTH;
+    return is_one_run && is_whole && p.c.bias && !p.c.z && !p.c.scales && p.c.alpha == 1;
+}
+
+// With a few dozen terms, what a block decides at run time is a good part of its time. In this copy
+// of the code, all of that is constant.
+template <int Rows, Function Activation>
+APART void multiply_plain(const Product& p, const Row* rows, Index blocks, Ahead& ahead) {
+    const Segment whole{};
+    const Sums c{p.c.data, p.c.bias, nullptr, 1, 0, 0, Activation};
+    const Product plain{p.a + p.segments->a, p.b + p.segments->b, c, rows, blocks * Rows, &whole, 1,
+                        p.length, 1, PANEL_WIDTH, PANEL_WIDTH};
+    if (!c.bias) __builtin_unreachable();
+    for (; blocks > 0; blocks--, rows += Rows)
+        multiply_block<false, false, Rows, Rows, MOST_VECTORS>(plain, rows, Rows, ahead);
+}
+
 // Multiplies `blocks` blocks of `count` rows each, in the fewest registers that hold them.
 template <bool Lanewise, bool Paired, int Rows, int Vectors>
 APART void multiply_blocks(const Product& p, const Row* rows, Index count, Index blocks,
@@ -167,6 +187,13 @@ APART void multiply_blocks(const Product& p, const Row* rows, Index count, Index
     if constexpr (FEWER > 0)
         if (count <= FEWER)
             return multiply_blocks<Lanewise, Paired, FEWER, Vectors>(p, rows, count, blocks, ahead);
+    if constexpr (sizeof(Element) == 4 && !Lanewise && Vectors == MOST_VECTORS && Rows >= 5)
+        if (const Function own = p.c.activation; is_plain(p)) {
+            if (own == RELU) return multiply_plain<Rows, RELU>(p, rows, blocks, ahead);
+            if (own == RELU6) return multiply_plain<Rows, RELU6>(p, rows, blocks, ahead);
+            if (own == NONE || follows(own))  // the caller applies one that follows
+                return multiply_plain<Rows, NONE>(p, rows, blocks, ahead);
+        }
     for (; blocks > 0; blocks--, rows += count)
         multiply_block<Lanewise, Paired, FEWER + 1, Rows, Vectors>(p, rows, count, ahead);
 }

@@ -21,6 +21,7 @@ constexpr Index VECTOR_BYTES = 4 * sizeof(Real), REGISTERS = 32 * 16 / VECTOR_BY
 constexpr Index LANES = VECTOR_BYTES / sizeof(Real), LINE = 64 / sizeof(Real);
 
 constexpr Index MOST_VECTORS = REGISTERS / 8;  // in a row of a product's results
+constexpr Index PANEL_WIDTH = MOST_VECTORS * LANES;
 
 // The callers' arrays have no alignment.
 typedef Real Vector __attribute__((vector_size(VECTOR_BYTES), aligned(1), may_alias));
