@@ -57,6 +57,12 @@ Box Plan::tile_at(Index number) const {
     return box;
 }
 
+bool Plan::ends_run(Index number) const {
+    const Index count = tiles();
+    auto owner = [&](Index tile) { return ((tile + 1) * position_parts - 1) / count; };  // `share`
+    return owner(number) != owner(number + 1);
+}
+
 const char* Method::plan(const Task& task, const Schedule& schedule, Plan& made) const {
     if (!applies(task)) return DOES_NOT_APPLY;
     made = {task, schedule, this};

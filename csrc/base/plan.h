@@ -103,6 +103,10 @@ struct Plan : Task, Schedule {
 
     Index tiles() const;
     Box tile_at(Index number) const;
+
+    // Whether a tile is the last of those with which a thread starts. To fetch ahead from there
+    // would take data out of the cache of the core that is using it.
+    bool ends_run(Index number) const;
 };
 
 class Offers;

@@ -52,8 +52,9 @@ class Sliding {
         team.share_out(*this, plan.channel_parts * plan.tiles(), [&](Worker& worker, Index item) {
             const Range own = share(vectors, plan.channel_parts, item / plan.tiles());
             const Box box = plan.tile_at(item % plan.tiles());
+            const bool ends_run = plan.ends_run(item % plan.tiles());
             with_geometry([&](auto taps, auto stride) {
-                convolve<taps, stride>(operands, panel, worker, box, own);
+                convolve<taps, stride>(operands, panel, worker, box, own, ends_run);
             });
         });
     }
@@ -180,12 +181,14 @@ class Sliding {
 
     template <int Taps, int Stride>
     APART void convolve(const Operands& operands, const Real* panel, Worker& worker, const Box& box,
-                        const Range own) const {
+                        const Range own, bool ends_run) const {
         constexpr int CELLS = (WINDOW - 1) * Stride + Taps;
         const Output& result = operands.result;
         const Index pitch = channels, last = min((own.first + own.count) * LANES, channels);
-        const bool fetches = own.count == vectors;
+        Index left = box.positions();
         each_window<CELLS>(operands.first, worker, box, [&](Index offset, Index count) INLINED {
+            left -= count;
+            const bool fetches = own.count == vectors && (left > 0 || !ends_run);
             const Line *lines = worker.lines, *end = worker.end;
             const Output y = result.from(offset, 0);
             const Upcoming<Stride> upcoming(*this, worker, CELLS, y.data);

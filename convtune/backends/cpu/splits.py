@@ -35,7 +35,8 @@ def splits(
     by_positions, by_channels = (useful, 1), (useful // channel_parts, channel_parts)
     # Threads that divide the positions each read the whole filter; the others, the whole input.
     has_many = positions >= _ENOUGH_POSITIONS * useful
-    if in_network and has_many and task.filter_size <= positions * task.groups * task.filters:
+    widest = task.groups * max(task.channels, task.filters)
+    if in_network and has_many and task.filter_size <= positions * widest:
         found = [by_positions]
     elif in_network and task.channels == 1 and task.groups >= 64 * useful:
         found = [by_channels]  # as the layer before it, whose filter outweighs so few positions

@@ -150,7 +150,7 @@ class Tiled {
     void look_ahead(const Operands& operands, Worker& worker, Index tile) const {
         const Output& result = operands.result;
         Region source, z, target;
-        if (tile + 1 < plan.tiles()) {
+        if (!plan.ends_run(tile)) {
             const Box next = plan.tile_at(tile + 1);
             bool skips = !plan.transposed() && plan.stride[3] > plan.span(3);
             if (!skips) source = cut.source.region(operands.first, plan.source_of(next));
