@@ -8,6 +8,7 @@ from convtune import backends
 from convtune.backends.cpu.compiled import library
 from convtune.backends.cpu.compiled.candidates import Schedule, countable, task_of
 from convtune.core.problem import ACTIVATIONS, PASSES
+from convtune.tuning.choice import MUCH_SLOWER
 from tests.backends.cpu.compiled.cases import WIDE, check_candidates
 from tests.backends.cpu.support import BUILDS, DTYPES, TILED, WINOGRADS, names_for, needs_kernels
 from tests.devices import Cpu
@@ -107,6 +108,7 @@ def test_a_few_positions_do_not_repay_the_memory_of_a_large_filters_spectra():
     assert has_spectra(7, 512, "exhaustive") and has_spectra(14, 512) and has_spectra(7, 96)
 
 
+@pytest.mark.skipif(library.instructions() == "portable", reason="short vectors favour spectra")
 @pytest.mark.parametrize("side", [8, 9, 10])
 def test_a_slightly_larger_input_does_not_make_a_large_filter_pack_again(side):
     """A new size keeps the plain sum's packed filter, unless that seems much slower."""

@@ -140,3 +140,22 @@ def test_the_epilogue_runs_once_and_no_zero_hides_a_weight(each_build, activatio
         expected = ct.conv_forward(x, w, z=z, **options)
     assert np.isnan(found[..., 200]).any() == (weight != 1)
     np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.parametrize("activation", [None, "relu", "relu6", "leaky_relu", "silu"])
+@pytest.mark.parametrize("filters", [80, 192, 320])
+def test_each_way_through_a_1x1_layer_gives_the_same_bits(each_build, filters, activation):
+    """Zeros are skipped only with a frozen filter, and only without z is a product plain."""
+    x, w = np.maximum(random((1, 7, 7, 40)) - 0.5, 0), random((filters, 1, 1, 40), seed=1)
+    x[0, 3, 3, 0], bias, results = np.nan, random((filters,), seed=2), []
+    for frozen, z in ((False, None), (True, None), (False, np.zeros((1, 7, 7, filters), "f"))):
+        epilogue = Epilogue(False, z is not None, True, activation)
+        shapes = (1, 40, 7, 7), (filters, 40, 1, 1)
+        posed = problem(FORWARD, *shapes, order="NHWC", epilogue=epilogue, frozen=frozen)
+        built, y = devices.Cpu().backend.build(posed, NAMES[1]), np.empty((1, 7, 7, filters), "f")
+        operands = Operands(x, built.pack(w), y, bias, z, 1.0, float(z is not None))
+        built.run(operands, np.empty(built.workspace, np.uint8))
+        results.append(y)
+    assert np.isnan(results[0]).sum() == filters
+    np.testing.assert_array_equal(results[0], results[1])
+    np.testing.assert_array_equal(results[0], results[2])
