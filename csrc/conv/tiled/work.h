@@ -79,9 +79,8 @@ class TiledWork {
         const double spilling = cost::streaming(bytes);
         const double rereading = (tiles + (times > 0)) * spilling * (kernel.transforms ? 0.2 : 0.7);
         seconds += sums_filter ? rereading : beside(rereading, kernel.sums);
-        // In a network spectra come from memory, and the products do not hide their extra bytes.
-        if (plan.frozen && plan.channels_last && kernel.transforms)
-            seconds += cost::streaming(bytes - plan.filter_size() * sizeof(Real));
+        // In a network the spectra come from memory, and have too few products to hide that.
+        if (plan.frozen && plan.channels_last && kernel.transforms) seconds += spilling;
         if (times == 0) return seconds;
         if (kernel.transforms) seconds += times * spilling * 0.4;
         // What the shared cache cannot hold goes out to memory, and comes back.
