@@ -200,7 +200,7 @@ class Sliding {
                 Vector sums[WINDOW][1] = {};
                 for (const Line* line = lines; line < end; line++)
                     slide<Taps, Stride>(sums, taps + line->first_tap, LANES, WINDOW, line->at(at));
-                if (is_plain) {
+                if (is_plain && at >= own.first * LANES) {  // other threads' channels stay theirs
                     const auto* bias = y.bias ? y.bias + at : nullptr;
                     Output{y.data + at, bias, nullptr, 1, 0, y.slope, y.activation}
                         .put(sums, LANES, [&](int r) INLINED { return r * pitch; },

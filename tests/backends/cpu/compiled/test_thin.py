@@ -4,13 +4,15 @@ import numpy as np
 import pytest
 
 import convtune as ct
+from convtune import backends
 from convtune.backends.cpu.compiled.candidates import Schedule
-from convtune.core.problem import PASSES
+from convtune.backends.device import Operands
+from convtune.core.problem import PASSES, Epilogue
 from tests import reference
 from tests.backends.cpu.compiled.cases import KINDS, faults, thin_case
 from tests.backends.cpu.support import names_for, needs_kernels
 from tests.devices import Cpu
-from tests.support import assert_close
+from tests.support import assert_close, problem, random
 
 pytestmark = [needs_kernels, pytest.mark.usefixtures("each_build")]
 
@@ -63,3 +65,17 @@ def test_infinity_reaches_just_the_sums_that_read_it(kind, pass_):
             found = plan(*arrays)
             assert np.array_equal(np.isinf(found), reached), f"{name} on {case}"
             assert not np.isnan(found).any(), f"{name} on {case}"
+
+
+@pytest.mark.parametrize("channels", [17, 21, 33])
+def test_a_thread_that_has_only_a_partial_vector_leaves_the_others_channels_alone(channels):
+    """It would overwrite results to which another thread has applied the activation."""
+    shapes, epilogue = ((1, channels, 9, 14), (channels, 1, 3, 3)), Epilogue(activation="tanh")
+    posed = problem("forward", *shapes, order="NHWC", padding=1, groups=channels, epilogue=epilogue)
+    x, w, results = random((1, 9, 14, channels)), random((channels, 3, 3, 1), seed=1), []
+    for parts in [1, *[2, 3, 5] * 5]:
+        name = f"native:sliding,tile=14,threads=1x{parts},filter=whole"
+        built, y = backends.host(parts).build(posed, name), np.empty_like(x)
+        built.run(Operands(x, w, y, None, None, 1.0, 0.0), np.empty(built.workspace, np.uint8))
+        results.append(y)
+    np.testing.assert_array_equal(results, results[:1] * len(results))
