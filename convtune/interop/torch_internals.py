@@ -113,6 +113,16 @@ def is_intercepted() -> bool:
     return bool(sees_operators() or _C._is_torch_function_mode_enabled() or _compiler_callback())
 
 
+def packs_saved_tensors() -> bool:
+    """Tell whether a checkpoint, or other hooks, take what autograd saves."""
+    return _C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def is_as_made(tensor: Tensor) -> bool:
+    """Tell whether a result has not been written to, and no hook waits for its gradient."""
+    return tensor._version == 0 and not tensor._backward_hooks and not tensor.retains_grad
+
+
 def is_profiling() -> bool:
     return bool(profiler._is_profiler_enabled)
 

@@ -1,8 +1,8 @@
 """Making a model's convolution layers run through convtune.
 
 A layer stays the same object: only its class changes, to a subclass. So the layer keeps its
-parameters, hooks, parametrizations and place in the model. Batch norms and max pools keep their
-classes too, and get a hook from ``training``.
+parameters, hooks, parametrizations and place in the model. Batch norms, max pools and ReLU6s keep
+their classes too, and get a hook from ``training``.
 """
 
 import functools

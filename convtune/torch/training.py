@@ -1,7 +1,8 @@
 """Batch norm and max pooling in training, on the CPU's compiled kernels.
 
 Only their forward passes in channels-first order gain. PyTorch's other kernels are as fast as
-memory allows, so the gradients are PyTorch's, to any order.
+memory allows, so the gradients are PyTorch's, to any order. But PyTorch copies the input of an
+in-place ReLU6. After a batch norm, a mask replaces that copy, and the two share one gradient.
 
 Programs pick these layers by their exact types, so their classes must stay. A hook instead hands
 the layer's ``forward`` its input as a ``_Marked`` tensor, which takes over that method's call of
@@ -31,6 +32,7 @@ _LAYERS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.MaxPool2d, nn.MaxP
 _TIMM_NORM = "timm.layers.norm_act", "BatchNormAct2d"
 LEAST_ELEMENTS = 1 << 18  # with fewer, Python's time outweighs the gain
 LEAST_WIDTH = 4  # of a pooled line, which fills the lanes of a vector
+_MASK_WORDS = 16  # of a run, in csrc/layers/masked_norm.h
 # PyTorch numbers hooks from 0 in each process, so a new number could replace an unpickled hook.
 _HOOK_KEY = -0xC0417
 
@@ -84,6 +86,7 @@ def _has_known_forward(layer: nn.Module) -> bool:
     """Tell whether a layer only checks its input's rank, and passes it to one of ``_FUNCTIONS``."""
     kind = type(layer)
     is_known = kind in _LAYERS or (kind.__module__, kind.__name__) == _TIMM_NORM
+    is_known |= kind is nn.ReLU6 and bool(layer.inplace)
     return is_known and "forward" not in vars(layer)
 
 
@@ -167,13 +170,64 @@ class _BatchNorm(Function):
         _run("batch_norm", x, y, momentum=momentum, epsilon=ctx.eps, **fields)
         # What PyTorch saves, in its order: a checkpoint's two runs may not both come here.
         ctx.save_for_backward(x, *running, weight, mean, inverse)
+        ctx.set_materialize_grads(False)
+        ctx.convtune_bias = bias
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> Any:
+        if grad is None:  # ``_Relu6`` has done the work
+            return (None,) * 7
+        x, *running, weight, mean, inverse = ctx.saved_tensors
+        given = grad, x, weight, *running, mean, inverse, True, ctx.eps, ctx.needs_input_grad[:3]
+        return *torch.ops.aten.native_batch_norm_backward(*given), None, None, None, None
+
+
+def _hardtanh(y: Tensor, min_val: Any, max_val: Any, inplace: Any = False) -> Tensor | None:
+    """Only in place: otherwise a program could still ask for the gradient of ``y`` itself."""
+    norm: Any = y.grad_fn
+    if not (inplace and (min_val, max_val) == (0, 6) and hasattr(norm, "convtune_bias")):
+        return None
+    if not (torch.is_grad_enabled() and torch_internals.is_as_made(y)):
+        return None
+    if torch_internals.packs_saved_tensors():  # a checkpoint's two runs may not both come here
+        return None
+    try:
+        x, _, _, weight, *statistics = norm.saved_tensors
+    except RuntimeError:  # they have been changed or freed, which only a backward pass may report
+        return None
+    inputs = y, x, weight, norm.convtune_bias, statistics
+    return torch_internals.direct_apply(_Relu6)(*inputs) if x.shape == y.shape else None
+
+
+class _Relu6(Function):
+    """Its gradient goes straight to the inputs of the batch norm that made ``y``."""
+
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, x: Tensor, weight: Any, _bias: Any, statistics: Any) -> Tensor:
+        runs = -(-prod(y.shape[2:]) // (32 * _MASK_WORDS))
+        mask = y.new_empty((*y.shape[:2], runs, 1, _MASK_WORDS), dtype=torch.int32)
+        _run("masked_relu6", y, y, mask=mask.data_ptr())
+        ctx.mark_dirty(y)
+        ctx.save_for_backward(x, weight, mask, *statistics)
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        x, *running, weight, mean, inverse = ctx.saved_tensors
-        given = grad, x, weight, *running, mean, inverse, True, ctx.eps, ctx.needs_input_grad[:3]
-        return *torch.ops.aten.native_batch_norm_backward(*given), None, None, None, None
+        x, weight, mask, mean, inverse = ctx.saved_tensors
+        grad = grad.contiguous()
+        operands = (grad, x.shape), (x, x.shape), (weight, mean.shape)
+        is_usual = all(t is None or (_is_plain(t) and t.shape == shape) for t, shape in operands)
+        if torch.is_grad_enabled() or not is_usual:  # the norm's own gradient does the rest
+            bits = (mask >> torch.arange(32, device="cpu")[:, None].int()) & 1
+            passed = bits.flatten(2)[..., : prod(grad.shape[2:])].reshape(grad.shape) != 0
+            return torch.where(passed, grad, 0), None, None, None, None
+        dx, *sums = found = x.new_empty(x.shape), torch.empty_like(mean), torch.empty_like(mean)
+        z, gain, words = map(_address, (grad, weight, mask))
+        statistics = tuple(map(_address, (mean, inverse, None, None, *sums)))
+        _run("masked_norm_gradient", x, dx, z=z, gain=gain, mask=words, statistics=statistics)
+        wanted = zip(found, ctx.needs_input_grad[1:], strict=False)
+        return None, *(each if is_wanted else None for each, is_wanted in wanted), None
 
 
 def _max_pool(
@@ -233,6 +287,7 @@ class _MaxPool(Function):
 # Each returns None to leave a call to PyTorch, which raises any error.
 _FUNCTIONS: dict[Any, Callable[..., Tensor | None]] = {
     functional.batch_norm: _batch_norm,
+    functional.hardtanh: _hardtanh,
     functional.max_pool2d: partial(_max_pool, 2),
     functional.max_pool3d: partial(_max_pool, 3),
 }

@@ -7,14 +7,18 @@
 
 enum class Routine {
     MAP, TRANSPOSE, GROUP_NORM, LAYER_NORM, MEAN, MAXIMUM, AVERAGE, NEAREST, LINEAR,
-    BATCH_NORM, INDEXED_MAXIMUM
+    BATCH_NORM, INDEXED_MAXIMUM, MASKED_RELU6, MASKED_NORM_GRADIENT
 };
 constexpr const char* ROUTINE_NAMES[] = {"map",     "transpose", "group_norm", "layer_norm", "mean",
                                          "maximum", "average",   "nearest",    "linear",
-                                         "batch_norm", "indexed_maximum"};
+                                         "batch_norm", "indexed_maximum", "masked_relu6",
+                                         "masked_norm_gradient"};
 
-// What batch norm writes for each channel.
-enum Statistic { MEANS, INVERSE_DEVIATIONS, RUNNING_MEANS, RUNNING_VARIANCES, STATISTICS };
+// What batch norm and its gradient write for each channel.
+enum Statistic {
+    MEANS, INVERSE_DEVIATIONS, RUNNING_MEANS, RUNNING_VARIANCES, GAIN_GRADIENTS, SHIFT_GRADIENTS,
+    STATISTICS
+};
 
 // A dense array that fills some of the result's channels.
 struct Piece {
@@ -54,8 +58,9 @@ struct Layer {
     Sampling axes[AXES - 1];
     Coding codings[3];  // of x, z and y
     Index threads;
-    // Only the two routines for training use the rest. Their arrays are channels-first.
+    // Only the routines for training use the rest. Their arrays are channels-first.
     float* statistics[STATISTICS];
     double momentum;
     Index* indices;
+    void* mask;
 };

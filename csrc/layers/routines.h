@@ -7,6 +7,7 @@
 #include "layers/indexed_maximum.h"
 #include "layers/layer_norm.h"
 #include "layers/map.h"
+#include "layers/masked_norm.h"
 #include "layers/mean.h"
 #include "layers/resample.h"
 #include "layers/transpose.h"
@@ -29,6 +30,8 @@ inline Index run_layer(const Layer& layer, char* workspace) {
         case Routine::NEAREST: resample<Routine::NEAREST>(layer); break;
         case Routine::LINEAR: resample<Routine::LINEAR>(layer); break;
         case Routine::BATCH_NORM: batch_norm(layer); break;
+        case Routine::MASKED_RELU6: masked_relu6(layer); break;
+        case Routine::MASKED_NORM_GRADIENT: masked_norm_gradient(layer); break;
         default: break;
     }
 #endif

@@ -74,6 +74,7 @@ inline void read_layer(Reader& reader, PyObject* fields, Layer& layer) {
     reader.field(fields, "statistics", layer.statistics);
     reader.field(fields, "momentum", layer.momentum);
     reader.field(fields, "indices", layer.indices);
+    reader.field(fields, "mask", layer.mask);
     reader.field(fields, "pieces", pieces);
     reader.field(fields, "axes", axes);
     reader.field(fields, "codings", codings);

@@ -259,6 +259,103 @@ def test_a_checkpoint_may_run_once_here_and_once_in_pytorch(ran, watched):
     assert len(ran) == (4 if watched is None else 2)
 
 
+FUSED = ["batch_norm", "masked_relu6", "masked_norm_gradient"]
+
+
+def clipped(channels=4, kind=nn.BatchNorm2d, **options):
+    """Return a norm and a ReLU6, whose values reach both of its ends."""
+    layer = norm(channels, kind, **options)
+    if layer.affine:
+        layer.weight.data += 4 * layer.weight.data.sign()
+    return nn.Sequential(layer, nn.ReLU6(inplace=True))
+
+
+@pytest.mark.parametrize("has", [{}, {"affine": False}, {"track_running_stats": False}])
+@pytest.mark.parametrize(
+    "shape", [(2, 2, 2), (5, 3, 41), (2, 3, 16, 32), (3, 7, 35, 31), (2, 2, 3, 4, 16)]
+)
+def test_a_relu6_shares_its_norms_gradient(ran, shape, has):
+    x, plain = (
+        torch.randn(shape),
+        clipped(shape[1], getattr(nn, f"BatchNorm{len(shape) - 2}d"), **has),
+    )
+    assert_close(step(converted(plain), x), step(plain, x), rtol=1e-4, atol=1e-4)
+    assert ran == FUSED
+
+
+@pytest.mark.parametrize("kind", HARD)
+def test_the_shared_gradient_is_as_accurate_as_pytorchs(ran, kind):
+    """The shift keeps the values from the ends, where a rounding would change the mask."""
+    x, plain = HARD[kind](torch.randn(4, 4, 45, 47)), clipped()
+    plain[0].weight.data[:], plain[0].bias.data[:] = 0.02, 3
+    exact = step(copy.deepcopy(plain).double(), x.double())
+    for ours, theirs, true in zip(step(converted(plain), x), step(plain, x), exact, strict=True):
+        rounding = 4 * torch.finfo().eps * true.abs().max()
+        assert (ours - true).abs().max() <= 2 * (theirs - true).abs().max() + rounding
+    assert ran == FUSED
+
+
+def test_the_ends_of_a_relu6_pass_no_gradient_and_a_nan_stays(ran):
+    x, plain = torch.randn(SHAPE), clipped()
+    plain[0].weight.data[:2], plain[0].bias.data[:2], x[0, 2, 0, 0] = 0, torch.tensor([0, 6]), nan
+    found, expected = step(converted(plain), x), step(plain, x)
+    assert_close(found[:3], expected[:3], equal_nan=True, rtol=1e-4, atol=1e-4)
+    assert ran == FUSED and not found[3][:2].any()
+
+
+def checkpointed(layer, x):
+    blocks = nullcontext(), torch.device("cpu")  # the second run is PyTorch's
+    y = checkpoint(layer, x, use_reentrant=False, context_fn=lambda: blocks)
+    return torch.autograd.grad(y.square().sum(), x)
+
+
+def meanwhile(action):
+    """Return a use in which something happens to the norm's result before the ReLU6."""
+
+    def use(layer, x):
+        y, seen = layer[0](x), []
+        other = action(y, seen)
+        z = layer[1](y)
+        z += 1
+        loss = z.square().mean() + (other.sum() if torch.is_tensor(other) else 0)
+        return torch.autograd.grad(loss, [x, *layer.parameters()]), seen, z is y
+
+    return use
+
+
+USES = {
+    **{use.__name__: (use, use is not tangent) for use in DERIVATIVES},
+    "checkpointed": (checkpointed, False),
+    "inference": (without_gradients, False),
+    "also read": (meanwhile(lambda y, _: y * 0.01), True),
+    "hooked": (meanwhile(lambda y, seen: y.register_hook(seen.append)), False),
+    "changed": (meanwhile(lambda y, _: y.mul_(2).detach()), False),
+    "changed unseen": (meanwhile(lambda y, _: y.data.mul_(2)), True),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+@pytest.mark.parametrize("kind", USES)
+def test_autograd_works_as_before_with_a_relu6(ran, kind):
+    x, plain, (use, is_ours) = torch.randn(3, 4, 23, 25, requires_grad=True), clipped(), USES[kind]
+    assert_close(
+        use(converted(plain), x),
+        use(plain, x),
+        rtol=1e-3,
+        atol=1e-2 if use is second_order else 1e-4,
+    )
+    assert ("masked_relu6" in ran) == is_ours
+
+
+def test_other_activations_are_pytorchs(ran):
+    x, narrow = torch.randn(SHAPE), nn.ReLU6(inplace=True)
+    narrow.max_val = 1.0
+    for last in (narrow, nn.ReLU6(), nn.Sequential(nn.Softplus(), nn.ReLU6(inplace=True))):
+        plain = nn.Sequential(norm(), last)
+        assert_close(step(converted(plain), x), step(plain, x), rtol=1e-4, atol=1e-4)
+    assert ran == ["batch_norm"] * 3
+
+
 def hooks(model):
     return [len(layer._forward_pre_hooks) for layer in model]
 

@@ -65,6 +65,7 @@ class Kernel(NamedTuple):
     statistics: tuple[int, ...] = ()
     momentum: float = 0.0
     indices: int = 0
+    mask: int = 0
 
     def bound(self, dtype: str, threads: int) -> Launch:
         build = library.load("int8" if self.codings else dtype)
