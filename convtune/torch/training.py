@@ -47,7 +47,8 @@ class UnscriptedHooks(OrderedDict[int, Any]):
         return [hook for key, hook in self.items() if key != _HOOK_KEY]
 
     def __reduce__(self) -> Any:
-        return type(self) if _HOOK_KEY in self else OrderedDict, (list(self.items()),)
+        kind = type(self) if _HOOK_KEY in self else OrderedDict
+        return kind, (), None, None, iter(self.items())
 
 
 def attach(module: nn.Module) -> None:
