@@ -8,36 +8,54 @@ from torch import Tensor
 
 import convtune as ct
 
+_MOST_CANCELLED = 2**10  # the factor by which a difference may be smaller than its terms
+
 
 def cofactors(a: Tensor) -> Tensor:
-    inverse, det = ct.linalg.inv(a, check=False).mT, ct.linalg.det(a)
-    result: Tensor = (det[..., None, None] * inverse).contiguous()
-    doubtful = _is_doubtful(a, inverse, det)
+    result, _, doubtful = _by_inverse(a)
     if doubtful.any():
-        u, values, vh = torch.linalg.svd(a[doubtful])
-        result[doubtful] = _rotated(u, _products_of_others(values).diag_embed().to(u), vh)
+        u, values, vh = torch.linalg.svd(widened(a[doubtful]))
+        result[doubtful] = _rotated(u, _products_of_others(values).diag_embed().to(u), vh).to(a)
     return result
 
 
-def is_near_singular(a: Tensor) -> Tensor:
-    a = a.detach()
-    return _is_doubtful(a, ct.linalg.inv(a, check=False).mT, ct.linalg.det(a))
+def cofactors_change(a: Tensor, direction: Tensor) -> Tensor:
+    """Return the derivative of the cofactors C as ``a`` moves in a direction E.
 
-
-def _is_doubtful(a: Tensor, inverse: Tensor, det: Tensor) -> Tensor:
-    """Tell where ``det * inverse`` may be rounding error times its reciprocal.
-
-    This measure of nearness ignores how rows and columns are scaled.
+    It is ``tr(P) C - C P``, where ``P = E^T A^-T``. Under a small row, those two nearly cancel.
     """
+    wide, direction = widened(a), widened(direction)
+    c, inverse, doubtful = _by_inverse(wide)
+    p = direction.mT @ inverse
+    first = trace(p) * c
+    result = first - c @ p
+    doubtful |= first.abs().sum((-2, -1)) > _MOST_CANCELLED * result.abs().sum((-2, -1))
+    if doubtful.any():
+        result[doubtful] = _change_by_singular_values(wide[doubtful], direction[doubtful])
+    return result.to(a.dtype)
+
+
+def widened(a: Tensor) -> Tensor:
+    return a.to(torch.promote_types(a.dtype, torch.float64))
+
+
+def trace(a: Tensor) -> Tensor:
+    return a.diagonal(0, -2, -1).sum(-1)[..., None, None]
+
+
+def _by_inverse(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return ``det(A) A^-T``, ``A^-T``, and which finite matrices make them unreliable."""
+    inverse, det = ct.linalg.inv(a, check=False).mT, ct.linalg.det(a)
+    # Near a singular matrix that product is rounding error times its reciprocal. This measure of
+    # nearness ignores how rows and columns are scaled.
     limits = torch.finfo(a.dtype)
     is_sound = ((a * inverse).abs() < limits.eps**-0.5).flatten(-2).all(-1)
     is_sound &= det.isfinite() & (det.abs() >= limits.tiny)
-    doubtful: Tensor = ~is_sound & a.isfinite().flatten(-2).all(-1)
-    return doubtful
+    doubtful = ~is_sound & a.isfinite().flatten(-2).all(-1)
+    return (det[..., None, None] * inverse).contiguous(), inverse, doubtful
 
 
-def change_at_any_rank(a: Tensor, direction: Tensor) -> Tensor:
-    """Return the derivative of the cofactors as ``a`` moves in a direction."""
+def _change_by_singular_values(a: Tensor, direction: Tensor) -> Tensor:
     u, values, vh = torch.linalg.svd(a)
     own = torch.eye(a.shape[-1], dtype=torch.bool, device=a.device)
     # At (i, j), the product of all singular values but those two.

@@ -21,10 +21,11 @@ from convtune.interop import tensors
 from convtune.linalg.formulas import Formulas
 from convtune.linalg.status import positions, require_waiting
 from convtune.torch import flags
-from convtune.torch.cofactors import change_at_any_rank, cofactors, is_near_singular
+from convtune.torch.cofactors import cofactors, cofactors_change, trace, widened
 from convtune.torch.operators import autocast, define, save_operands, serves
 
 _Factors = tuple[Tensor, Tensor]
+_WORST_CONDITION = 1e5  # for a third derivative of det, whose error grows with the square
 
 
 class _LinAlgError(ct.linalg.LinAlgError, torch.linalg.LinAlgError):  # type: ignore[misc,name-defined]
@@ -85,7 +86,7 @@ def cholesky(A: Tensor, *, upper: bool = False) -> Tensor:
 def det(A: Tensor) -> Tensor:
     """Return the determinant of each matrix, as ``torch.linalg.det`` does.
 
-    The gradient is the cofactors, also for a singular matrix. Its second derivative there is NaN.
+    Its first two derivatives hold at any rank. Further ones are NaN near a singular matrix.
     """
     y: Tensor = _det(*autocast(A, dtype=torch.float32)) if serves(A) else torch.linalg.det(A)
     return y
@@ -196,21 +197,30 @@ def _cholesky_backward(lower: Tensor, grad: Tensor) -> Tensor:
     return _FORMULAS.divide(_solve(lower.mH, middle), lower.mH) / 2
 
 
-def _cofactors_backward(a: Tensor, c: Tensor, grad: Tensor) -> Tensor:
-    if a.is_meta or not (singular := is_near_singular(a)[..., None, None]).any():
-        return _cofactors_backward_by_inverse(a, c, grad)
-    # Each formula gets a harmless matrix where the other applies, or its NaNs would reach autograd.
-    harmless = torch.logspace(-0.1, 0.1, a.shape[-1]).diag().to(a)
-    exact = change_at_any_rank(a.where(singular, harmless), grad.conj()).conj()
-    return exact.where(
-        singular, _cofactors_backward_by_inverse(harmless.where(singular, a), c, grad)
-    )
+def _cofactors_backward(a: Tensor, grad: Tensor) -> Tensor:
+    """A determinant's second derivative is symmetric, so it is its own transpose."""
+    return _cofactors_change(a, grad.conj()).conj()
 
 
-def _cofactors_backward_by_inverse(a: Tensor, c: Tensor, grad: Tensor) -> Tensor:
-    """Return the conjugate of ``tr(P) C - C P``, where C is the cofactors and ``P = dC^H A^-T``."""
-    p = _matmul(grad.mH, _inv_or_nan(a).mT)
-    return (p.diagonal(0, -2, -1).sum(-1)[..., None, None] * c - _matmul(c, p)).conj()
+def _save_both(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+def _cofactors_change_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+    a, direction = ctx.saved_tensors
+    third = _third_derivative(*map(widened, (a, direction, grad.conj())))
+    return third.conj().to(a.dtype), _cofactors_backward(a, grad)
+
+
+def _third_derivative(a: Tensor, e: Tensor, f: Tensor) -> Tensor:
+    """Return how ``cofactors_change(a, e)`` changes along f, or NaN where rounding would show."""
+    inverse = _inv_or_nan(a).mT
+    condition = torch.linalg.matrix_norm(a, 1) * torch.linalg.matrix_norm(inverse, 1)
+    inverse = inverse * torch.where(condition < _WORST_CONDITION, 1, torch.nan)[..., None, None]
+    c, p, q = _cofactors(a), _matmul(e.mT, inverse), _matmul(f.mT, inverse)
+    pq = _matmul(p, q)
+    mixed = pq + _matmul(q, p) - trace(p) * q - trace(q) * p
+    return (trace(p) * trace(q) - trace(pq)) * c + _matmul(c, mixed)
 
 
 def _det_backward(a: Tensor, grad: Tensor) -> Any:
@@ -250,5 +260,8 @@ _inv_or_nan = _unary("inv_or_nan", partial(ct.linalg.inv, check=False), _FORMULA
 _qr = _unary("qr", ct.linalg.qr, lambda *t: torch.cat(_FORMULAS.of_qr(*t), -1), _RESULTS, _fake_qr)
 _cholesky: Callable[..., Tensor] = _unary("cholesky", _factor, _cholesky_backward, _RESULTS)
 _det = _unary("det", ct.linalg.det, _det_backward, _INPUT, lambda a: a.new_empty(a.shape[:-2]))
-_cofactors = _unary("cofactors", cofactors, _cofactors_backward, _INPUT_AND_RESULT)
+_cofactors = _unary("cofactors", cofactors, _cofactors_backward, _INPUT)
+_cofactors_change = _binary(
+    "cofactors_change", partial(_run, cofactors_change), _save_both, _cofactors_change_backward
+)
 _slogdet = _unary("slogdet", ct.linalg.slogdet, _slogdet_backward, _INPUT_AND_RESULT, _fake_slogdet)

@@ -159,7 +159,7 @@ def expanded(a):
 
 def derivative(function, a, directions):
     a = a.clone().requires_grad_()
-    total = function(a).sum() + 0 * (a**4).sum()  # so that no derivative is a constant
+    total = function(a).sum() + (0 * a).exp().sum()  # so that no derivative is a constant
     for direction in directions:
         (result,) = torch.autograd.grad(total.real, a, create_graph=True)
         total = (result * direction).sum()
@@ -178,13 +178,37 @@ def test_the_second_derivative_of_det_at_any_rank(dtype, size):
     torch.testing.assert_close(found, expected, atol=bound, rtol=0)
 
 
-def test_further_derivatives_of_a_singular_matrixs_det():
-    a = torch.stack([torch.arange(1.0, 10).view(3, 3) / 10, torch.eye(3)]).double()
-    a[0, 2] = 2 * a[0, 1] - a[0, 0]
-    directions = torch.randn(3, *a.shape, dtype=a.dtype)
-    assert_close(*(derivative(one, a, directions) for one in (ctt.det, expanded)))
-    hessian = torch.autograd.functional.hessian
-    assert_close(hessian(ctt.det, a[0], vectorize=True), hessian(expanded, a[0]))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.complex128])
+@pytest.mark.parametrize("scale", [1e-30, 1e-10, 1e-4, 1e12])
+def test_the_second_derivative_of_det_with_a_scaled_row_or_column(dtype, scale):
+    a, *directions = torch.randn(3, 3, 4, 4, dtype=dtype)
+    a[0, 2], a[1, :, 1] = scale * a[0, 2], scale * a[1, :, 1]
+    a[2] = torch.tensor([1, 2, 3, scale], dtype=dtype).diag()
+    with torch.autocast("cpu"):
+        found = derivative(ctt.det, a, directions)
+    for own, expected in zip(found, derivative(expanded, a, directions), strict=True):
+        # It works in float64, where it lets up to ten bits cancel.
+        share = 100 * torch.finfo(dtype).eps + 2**12 * torch.finfo(torch.float64).eps
+        torch.testing.assert_close(own, expected, atol=share * expected.abs().max().item(), rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex128])
+@pytest.mark.parametrize("order", [3, 4])
+def test_further_derivatives_of_det_are_right_or_nan(dtype, order):
+    a, *directions = torch.randn(1 + order, 3, 4, 4, dtype=dtype)
+    a[1], a[2] = torch.eye(4), a[2, :, 1:] @ a[2, 1:]
+    found, expected = (derivative(one, a, directions) for one in (ctt.det, expanded))
+    assert_close(found[:2], expected[:2])
+    assert found[2].isnan().all()
+
+
+def test_a_singular_matrixs_det_under_autograds_functions():
+    a, direction = torch.arange(1.0, 10).view(3, 3).double() / 10, torch.randn(3, 3).double()
+    functions = torch.autograd.functional
+    assert_close(functions.hessian(ctt.det, a, vectorize=True), functions.hessian(expanded, a))
+    assert_close(*(functions.hvp(one, a, direction)[1] for one in (ctt.det, expanded)))
+    given = leaves([(2, 3, 3)] * 2)
+    torch.library.opcheck(torch.ops.convtune.cofactors_change, given)
 
 
 @pytest.mark.parametrize("function", [ctt.det, lambda a: ctt.slogdet(a).logabsdet])
