@@ -47,8 +47,12 @@ class UnscriptedHooks(OrderedDict[int, Any]):
         return [hook for key, hook in self.items() if key != _HOOK_KEY]
 
     def __reduce__(self) -> Any:
-        kind = type(self) if _HOOK_KEY in self else OrderedDict
-        return kind, (), None, None, iter(self.items())
+        if _HOOK_KEY not in self:
+            return OrderedDict, (), None, None, iter(self.items())
+        return type(self), (), list(self.items())  # ``weights_only`` sets no items in a subclass
+
+    def __setstate__(self, items: list[tuple[int, Any]]) -> None:
+        self.update(items)
 
 
 def attach(module: nn.Module) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import pydoc
 import random
 from contextlib import nullcontext
 from math import inf, nan
@@ -164,6 +165,14 @@ def test_a_scripted_layer_takes_its_input_by_keyword(ran):
     assert not ran
     ours[0](x)
     assert ran == ["batch_norm"] and b"convtune" not in pickle.dumps(revert(ours))
+
+
+def test_a_saved_layer_loads_from_a_list_of_allowed_names(ran, tmp_path):
+    torch.save(converted(norm()), path := tmp_path / "norm.pt")
+    allowed = map(pydoc.locate, torch.serialization.get_unsafe_globals_in_checkpoint(path))
+    with torch.serialization.safe_globals(list(allowed)):
+        torch.load(path, weights_only=True)(torch.randn(SHAPE))
+    assert ran == ["batch_norm"]
 
 
 @pytest.mark.parametrize("is_early", [True, False])
