@@ -37,10 +37,7 @@ class Team {
         int team = min(size, items);
         for (int thread = 0; thread < team; thread++) queues[thread] = {share(items, team, thread)};
         auto serve = [&](int thread) {
-            // The layer before may have left this part of the workspace in another core's cache.
-            alignas(64) char on_stack[32 << 10];
-            const bool fits = size > 1 && thread_bytes <= Index(sizeof on_stack);
-            Arena arena{fits ? on_stack : buffers + thread * thread_bytes};
+            Arena arena{buffers + thread * thread_bytes};
             Worker worker(owner, arena);
             for (int turn = 0; turn < team; turn++) {
                 Queue& queue = queues[(thread + turn) % team];

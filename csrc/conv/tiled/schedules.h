@@ -31,7 +31,8 @@ inline bool repays_spectra(const Task& task) {
 PLANNING inline void offer_tiles(Offers& offers, Index tile, bool packs_cheaply = false) {
     constexpr Index ONE_PANEL = 1 << 13;  // elements of a filter
     const Task& task = offers.task;
-    if (offers.method.note && !offers.exhaustive && !repays_spectra(task)) return;
+    const bool transforms = offers.method.note != nullptr;  // plain sums have no note
+    if (transforms && !offers.exhaustive && !repays_spectra(task)) return;
     const Index positions = volume(task.target_shape());
     for (Division division : offers.divisions) {
         const Index parts = division.position_parts;

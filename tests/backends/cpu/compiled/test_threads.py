@@ -100,3 +100,15 @@ def test_threads_that_share_a_core_leave_libgomps_spinning_for_the_own_pool():
         print(len(os.listdir("/proc/self/task")) - len(before))
     """
     assert python(code).split() == ["True", "1"]
+
+
+@pytest.mark.skipif("asan" in os.environ.get("LD_PRELOAD", ""), reason="the sanitizer needs more")
+@pytest.mark.parametrize("method", ["direct", "winograd4"])
+def test_the_kernels_fit_a_small_stack(method):
+    code = f"""
+        x, w = np.ones((2, 32, 20, 20), "f"), np.ones((32, 32, 3, 3), "f")
+        ct.configure(threads=2)
+        plan = ct.plan_forward(x, w, algorithm="native:{method},tile=64,threads=2x1,filter=whole")
+        print(int(plan(x, w).max()))
+    """
+    assert python(code, env=os.environ | {"OMP_STACKSIZE": "32K"}).split() == ["288"]
