@@ -220,7 +220,8 @@ def _third_derivative(a: Tensor, e: Tensor, f: Tensor) -> Tensor:
     c, p, q = _cofactors(a), _matmul(e.mT, inverse), _matmul(f.mT, inverse)
     pq = _matmul(p, q)
     mixed = pq + _matmul(q, p) - trace(p) * q - trace(q) * p
-    return (trace(p) * trace(q) - trace(pq)) * c + _matmul(c, mixed)
+    third: Tensor = (trace(p) * trace(q) - trace(pq)) * c + _matmul(c, mixed)
+    return third
 
 
 def _det_backward(a: Tensor, grad: Tensor) -> Any:
