@@ -6,13 +6,16 @@
 #include "base/plan.h"
 
 enum class Routine {
-    MAP, TRANSPOSE, GROUP_NORM, LAYER_NORM, MEAN, MAXIMUM, AVERAGE, NEAREST, LINEAR,
+    MAP, TRANSPOSE, GROUP_NORM, LAYER_NORM, MEAN, NORM, MAXIMUM, AVERAGE, NEAREST, LINEAR, PAD,
     BATCH_NORM, INDEXED_MAXIMUM, MASKED_RELU6, MASKED_NORM_GRADIENT
 };
-constexpr const char* ROUTINE_NAMES[] = {"map",     "transpose", "group_norm", "layer_norm", "mean",
-                                         "maximum", "average",   "nearest",    "linear",
-                                         "batch_norm", "indexed_maximum", "masked_relu6",
-                                         "masked_norm_gradient"};
+constexpr const char* ROUTINE_NAMES[] = {
+    "map", "transpose", "group_norm", "layer_norm", "mean", "norm", "maximum", "average", "nearest",
+    "linear", "pad", "batch_norm", "indexed_maximum", "masked_relu6", "masked_norm_gradient"};
+
+// What padding is filled with.
+enum class Border { ZEROS, REFLECT, REPLICATE, CIRCULAR };
+constexpr const char* BORDER_NAMES[] = {"constant", "reflect", "replicate", "circular"};
 
 // What batch norm and its gradient write for each channel.
 enum Statistic {
@@ -20,18 +23,25 @@ enum Statistic {
     STATISTICS
 };
 
-// A dense array that fills some of the result's channels.
-struct Piece {
+// An array that a map reads. A step of 0 repeats its values along that axis.
+struct Operand {
     const void* data;
+    Index sample_step, row_step, channel_step;  // the last is 0 or 1
+};
+
+// What fills some of the result's channels.
+struct Piece {
+    Operand x;
     Index first, channels;
 };
 
-// How one axis is pooled or upsampled.
+// How one axis is pooled, upsampled or padded.
 struct Sampling {
     Index input, output;
     Index kernel, stride, dilation, padding;  // pooling; without a kernel it is adaptive
     bool counts_padding;                      // in an average's divisor
     double scale, offset;                     // upsampling reads at scale * (position + offset)
+    Border border;
 };
 
 // In an 8-bit build, an element stands for (element - zero_point) * scale.
@@ -50,11 +60,11 @@ struct Layer {
     void* y;
     Index pitch;                // from one row of y to the next
     const float *gain, *shift;  // of each channel
-    Index term_pitch;           // from one sample's gains and shifts to the next's, or 0
     Function activation;
     double slope, epsilon;
     Index groups;
-    Piece pieces[MOST_PIECES];  // a map reads these in place of x. A null one ends them
+    Piece pieces[MOST_PIECES];  // a float32 map reads these in place of x. A null one ends them
+    Operand terms[2];           // and these in place of the gain and the shift
     Sampling axes[AXES - 1];
     Coding codings[3];  // of x, z and y
     Index threads;

@@ -1,6 +1,6 @@
-// y = activation(gain * x + shift + z), where x is pieces that lie side by side in y.
+// y = activation(gain * x + shift), where x is pieces that lie side by side in y.
 //
-// So one pass concatenates, and applies a batch norm, a gate, a residual or an activation.
+// So one pass copies or concatenates, and applies a batch norm, a gate, a sum or an activation.
 #pragma once
 
 #include "layers/rows.h"
@@ -19,43 +19,58 @@ struct Rectifier {
     }
 };
 
-// Some rows of one piece, with the terms of its channels.
-struct MapBlock {
-    const Real *x, *z, *gain, *shift;
-    Real* y;
-    Index rows, channels, pitch;
+// One operand's values for some rows of a piece.
+struct MapRows {
+    const Real* data;
+    Index step;
+    bool varies;  // along a row
+
+    template <bool Varies>
+    INLINE Vector at(Index row, Index channel, Index lanes) const {
+        return Varies ? load(data + row * step + channel, lanes) : splat(data[row * step]);
+    }
+
+    bool is_one_run(Index channels) const { return step == channels * varies; }
 };
 
-template <bool Gain, bool Shift, bool Z>
+struct MapBlock {
+    MapRows x, gain, shift;
+    Runs y;
+};
+
+// The flags tell which operands vary along a row.
+template <bool X, bool Gain, bool Shift>
 APART void map_block(const MapBlock block, const Rectifier rectified) {
-    for (Index row = 0; row < block.rows; row++) {
-        const Index start = row * block.channels;
-        each_column(block.channels, [&](Index at, Index lanes) INLINED {
-            Vector value = load(block.x + start + at, lanes);
-            if constexpr (Gain) value *= load(block.gain + at, lanes);
-            if constexpr (Shift) value += load(block.shift + at, lanes);
-            if constexpr (Z) value += load(block.z + start + at, lanes);
-            store(block.y + row * block.pitch + at, rectified(value), lanes);
+    for (Index row = 0; row < block.y.count; row++)
+        each_column(block.y.length, [&](Index at, Index lanes) INLINED {
+            const Vector value = multiply_add(block.x.at<X>(row, at, lanes),
+                                              block.gain.at<Gain>(row, at, lanes),
+                                              block.shift.at<Shift>(row, at, lanes));
+            store(block.y.data + row * block.y.step + at, rectified(value), lanes);
         });
-    }
 }
 
 // The rows must be of one sample.
 inline void map_piece(const Layer& layer, const Piece& piece, Range rows) {
-    const Index terms = rows.first / layer.positions * layer.term_pitch + piece.first;
-    const Index start = rows.first * piece.channels;
-    auto from = [](const void* all, Index at) { return all ? (const Real*)all + at : nullptr; };
-    Real* y = (Real*)layer.y + rows.first * layer.pitch + piece.first;
-    MapBlock block{from(piece.data, start), from(layer.z, start), from(layer.gain, terms),
-                   from(layer.shift, terms), y, rows.count, piece.channels, layer.pitch};
-    if (!block.gain && !block.shift && block.pitch == block.channels)  // the rows are one run
-        block.pitch = block.channels *= std::exchange(block.rows, 1);
-    const Index present = bool(block.gain) + 2 * bool(block.shift) + 4 * bool(block.z);
-    with_constant<0, 7>(present, [&](auto has) {
-        map_block<bool(has & 1), bool(has & 2), bool(has & 4)>(block, Rectifier(layer));
+    static constexpr Real NO_GAIN = 1, NO_SHIFT = -0.0;  // adding +0 would lose a zero's sign
+    const Index sample = rows.first / layer.positions, row = rows.first % layer.positions;
+    auto from = [&](const Operand& all, Index channel, const Real* absent) {
+        const Index at = sample * all.sample_step + row * all.row_step + channel * all.channel_step;
+        return MapRows{all.data ? (const Real*)all.data + at : absent, all.row_step,
+                       all.channel_step == 1};
+    };
+    const MapRows x = from(piece.x, 0, nullptr), gain = from(layer.terms[0], piece.first, &NO_GAIN);
+    const MapRows shift = from(layer.terms[1], piece.first, &NO_SHIFT);
+    const Index pitch = layer.pitch;
+    Runs y{(Real*)layer.y + rows.first * pitch + piece.first, rows.count, pitch, piece.channels};
+    if (y.length == pitch && x.is_one_run(pitch) && gain.is_one_run(pitch) &&
+        shift.is_one_run(pitch))
+        y.step = y.length *= std::exchange(y.count, 1);
+    with_constant<0, 7>(x.varies + 2 * gain.varies + 4 * shift.varies, [&](auto has) {
+        map_block<bool(has & 1), bool(has & 2), bool(has & 4)>({x, gain, shift, y},
+                                                               Rectifier(layer));
     });
-    if (follows(layer.activation))
-        activate(layer.activation, {block.y, block.rows, block.pitch, block.channels});
+    if (follows(layer.activation)) activate(layer.activation, y);
 }
 
 inline void map(const Layer& layer) {
@@ -63,7 +78,7 @@ inline void map(const Layer& layer) {
     share_rows(layer, layer.samples * layer.positions, layer.channels, [&](Range own) {
         for (Index row = own.first, end = row + own.count, count; row < end; row += count) {
             count = min({most, end - row, layer.positions - row % layer.positions});
-            for (Index at = 0; at < MOST_PIECES && layer.pieces[at].data; at++)
+            for (Index at = 0; at < MOST_PIECES && layer.pieces[at].x.data; at++)
                 map_piece(layer, layer.pieces[at], {row, count});
         }
     });

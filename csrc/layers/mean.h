@@ -1,10 +1,11 @@
-// Each channel's mean over a sample's positions. Short runs of rows are summed in registers, and
-// their sums in double precision.
+// Each channel's mean over a sample's positions, or its Euclidean norm. Short runs of rows are
+// summed in registers, and their sums in double precision.
 #pragma once
 
 #include "layers/rows.h"
 
-inline void mean(const Layer& layer, Arena& arena) {
+template <bool Norm>
+void over_positions(const Layer& layer, Arena& arena) {
     constexpr Index RUN = 16;
     const Slices slices(layer);
     const Index channels = layer.channels, width = round_up(channels, LINE);
@@ -18,9 +19,11 @@ inline void mean(const Layer& layer, Arena& arena) {
                 constexpr int N = vectors;
                 Vector sums[N] = {};
                 const Real* x = (const Real*)layer.x + offset + at;
-                for (Index row = 0; row < rows; row++, x += channels) {
-                    UNROLL for (int v = 0; v < N; v++) sums[v] += load(x + v * LANES, lanes);
-                }
+                for (Index row = 0; row < rows; row++, x += channels)
+                    UNROLL for (int v = 0; v < N; v++) {
+                        const Vector value = load(x + v * LANES, lanes);
+                        sums[v] += Norm ? value * value : value;
+                    }
                 UNROLL for (int v = 0; v < N; v++) Wide(sums[v]).add_to(own + at + v * LANES);
             });
         });
@@ -31,6 +34,6 @@ inline void mean(const Layer& layer, Arena& arena) {
         for (Index slice = 1; slice < slices.each; slice++)
             for (Index c = 0; c < channels; c++) sums[c] += sums[slice * width + c];
         Real* y = (Real*)layer.y + sample * channels;
-        for (Index c = 0; c < channels; c++) y[c] = sums[c] * share;
+        for (Index c = 0; c < channels; c++) y[c] = Norm ? __builtin_sqrt(sums[c]) : sums[c] * share;
     }
 }

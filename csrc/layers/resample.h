@@ -1,4 +1,5 @@
-// Pooling and upsampling: each position of y combines a small window of x, in all channels alike.
+// Pooling, upsampling and padding: each position of y combines a small window of x, in all channels
+// alike.
 //
 // The windows are PyTorch's. It finds where upsampling reads in single precision, so we do too.
 #pragma once
@@ -25,8 +26,18 @@ INLINE Window pooling_window(const Sampling& axis, Index at) {
     return {first, count, step, {float(axis.counts_padding ? padded : count)}};
 }
 
+// Padding is never longer than what it reflects or repeats.
+INLINE Window padding_window(const Sampling& axis, Index at) {
+    const Index cell = at - axis.padding, nearest = std::clamp<Index>(cell, 0, axis.input - 1);
+    if (cell == nearest || axis.border == Border::REPLICATE) return {nearest, 1};
+    if (axis.border == Border::REFLECT) return {2 * nearest - cell, 1};
+    if (axis.border == Border::CIRCULAR) return {(cell + axis.input) % axis.input, 1};
+    return {0, 0};
+}
+
 template <Routine Kind>
 INLINE Window window_at(const Sampling& axis, Index at) {
+    if constexpr (Kind == Routine::PAD) return padding_window(axis, at);
     if constexpr (Kind == Routine::MAXIMUM || Kind == Routine::AVERAGE)
         return pooling_window(axis, at);
     const float scale = axis.scale, offset = axis.offset;
@@ -41,7 +52,7 @@ INLINE Window window_at(const Sampling& axis, Index at) {
 
 template <Routine Kind>
 INLINE Vector combined(Vector sum, Vector value, Real weight) {
-    if constexpr (Kind == Routine::NEAREST) return value;
+    if constexpr (Kind == Routine::NEAREST || Kind == Routine::PAD) return value;
     if constexpr (Kind == Routine::AVERAGE) return sum + value;
     if constexpr (Kind == Routine::LINEAR) return sum + weight * value;
     return (Vector)((Lanes)greater(sum, value) | (sum != sum));  // a NaN stays

@@ -18,7 +18,8 @@ inline Index run_layer(const Layer& layer, char* workspace) {
     Arena arena{workspace};
     if (layer.routine == Routine::GROUP_NORM) GroupNorm(layer, arena).run();
 #ifdef FLOAT32
-    if (layer.routine == Routine::MEAN) mean(layer, arena);
+    if (layer.routine == Routine::MEAN) over_positions<false>(layer, arena);
+    if (layer.routine == Routine::NORM) over_positions<true>(layer, arena);
     if (layer.routine == Routine::INDEXED_MAXIMUM) indexed_maximum(layer, arena);
     if (!workspace) return arena.used;
     switch (layer.routine) {
@@ -29,6 +30,7 @@ inline Index run_layer(const Layer& layer, char* workspace) {
         case Routine::AVERAGE: resample<Routine::AVERAGE>(layer); break;
         case Routine::NEAREST: resample<Routine::NEAREST>(layer); break;
         case Routine::LINEAR: resample<Routine::LINEAR>(layer); break;
+        case Routine::PAD: resample<Routine::PAD>(layer); break;
         case Routine::BATCH_NORM: batch_norm(layer); break;
         case Routine::MASKED_RELU6: masked_relu6(layer); break;
         case Routine::MASKED_NORM_GRADIENT: masked_norm_gradient(layer); break;

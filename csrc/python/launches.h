@@ -44,6 +44,22 @@ inline void read_sampling(Reader& reader, PyObject* fields, Sampling& axis) {
     reader.field(fields, "counts_padding", axis.counts_padding);
     reader.field(fields, "scale", axis.scale);
     reader.field(fields, "offset", axis.offset);
+    reader.field(fields, "border", axis.border, BORDER_NAMES);
+}
+
+inline void read_operand(Reader& reader, PyObject* fields, Operand& operand) {
+    reader.field(fields, "data", operand.data);
+    reader.field(fields, "sample_step", operand.sample_step);
+    reader.field(fields, "row_step", operand.row_step);
+    reader.field(fields, "channel_step", operand.channel_step);
+}
+
+inline void read_piece(Reader& reader, PyObject* fields, Piece& piece) {
+    PyObject* x = nullptr;
+    reader.field(fields, "x", x);
+    read_operand(reader, x, piece.x);
+    reader.field(fields, "first", piece.first);
+    reader.field(fields, "channels", piece.channels);
 }
 
 inline void read_coding(Reader& reader, PyObject* fields, Coding& coding) {
@@ -55,7 +71,7 @@ inline void read_coding(Reader& reader, PyObject* fields, Coding& coding) {
 }
 
 inline void read_layer(Reader& reader, PyObject* fields, Layer& layer) {
-    PyObject *pieces[MOST_PIECES] = {}, *axes[AXES - 1] = {}, *codings[3] = {};
+    PyObject *pieces[MOST_PIECES] = {}, *terms[2] = {}, *axes[AXES - 1] = {}, *codings[3] = {};
     reader.field(fields, "routine", layer.routine, ROUTINE_NAMES);
     reader.field(fields, "samples", layer.samples);
     reader.field(fields, "positions", layer.positions);
@@ -66,7 +82,6 @@ inline void read_layer(Reader& reader, PyObject* fields, Layer& layer) {
     reader.field(fields, "pitch", layer.pitch);
     reader.field(fields, "gain", layer.gain);
     reader.field(fields, "shift", layer.shift);
-    reader.field(fields, "term_pitch", layer.term_pitch);
     reader.field(fields, "activation", layer.activation, FUNCTION_NAMES);
     reader.field(fields, "slope", layer.slope);
     reader.field(fields, "epsilon", layer.epsilon);
@@ -76,15 +91,14 @@ inline void read_layer(Reader& reader, PyObject* fields, Layer& layer) {
     reader.field(fields, "indices", layer.indices);
     reader.field(fields, "mask", layer.mask);
     reader.field(fields, "pieces", pieces);
+    reader.field(fields, "terms", terms);
     reader.field(fields, "axes", axes);
     reader.field(fields, "codings", codings);
     for (Index at = 0; at < 3 && codings[at]; at++)
         read_coding(reader, codings[at], layer.codings[at]);
-    for (Index at = 0; at < MOST_PIECES && pieces[at]; at++) {
-        reader.field(pieces[at], "data", layer.pieces[at].data);
-        reader.field(pieces[at], "first", layer.pieces[at].first);
-        reader.field(pieces[at], "channels", layer.pieces[at].channels);
-    }
+    for (Index at = 0; at < MOST_PIECES && pieces[at]; at++)
+        read_piece(reader, pieces[at], layer.pieces[at]);
+    for (Index at = 0; at < 2 && terms[at]; at++) read_operand(reader, terms[at], layer.terms[at]);
     for (Index at = 0; at < AXES - 1 && axes[at]; at++)
         read_sampling(reader, axes[at], layer.axes[at]);
 }

@@ -20,6 +20,7 @@ CHANNELS = 43  # some wide columns, a whole vector and a partial one
 # PyTorch's operators that only describe memory, or that restore the order of an output.
 PLUMBING = ("empty", "view", "as_strided", "permute", "transpose", "reshape", "flatten", "lift")
 PLUMBING += ("copy", "contiguous", "clone", "unsqueeze", "expand", "alias", "to", "detach")
+PLUMBING += ("slice", "narrow", "select", "split", "chunk", "movedim")
 
 
 @pytest.fixture(autouse=True)
@@ -65,6 +66,34 @@ def linear(m, y):
     return [rows + m.down(F.gelu(m.up(rows))), m.up(y.flatten(2).transpose(1, 2)).relu()]
 
 
+def sliced(m, y):
+    both = torch.cat([y, m.other(y)], 1)
+    a, b = both.chunk(2, 1)
+    few, rest = y.split([5, CHANNELS - 5], 1)
+    swapped = F.relu(m.batch(torch.cat([rest, m.other(b).relu(), few], 1)))
+    return [swapped, a * b, a - b, F.max_pool2d(rest, 3, 1, 1), m.other(y[:, :, 1:-2])]
+
+
+def broadcast(m, y):
+    rows, mask = y.permute(0, 2, 3, 1), m.other(y)[:, :1]
+    size = torch.linalg.vector_norm(rows, dim=(1, 2), keepdim=True)
+    scaled = torch.addcmul(m.norm.bias, m.norm.weight, rows * size)
+    return [scaled, rows - rows.mean((1, 2), keepdim=True), y * mask, mask - y, y * 0.3 + 2]
+
+
+def summed(m, y):
+    paths = torch.cat([y, m.other(y), y.relu()], 1).unflatten(1, (3, CHANNELS))
+    return [paths.sum(1), paths[:, 1:].sum(-4, keepdim=True), m.batch(paths[:, 1:].flatten(1, 2))]
+
+
+def padded(m, y):
+    modes = "reflect", "replicate", "circular", "constant"
+    return [F.pad(y, sides, mode) for mode in modes for sides in ((3, 1, 0, 2), (0, 6, 5, 4))]
+
+
+FUNCTIONS = pooled, upsampled, concatenated, gated, linear, sliced, broadcast, summed, padded
+
+
 def model_of(function):
     torch.manual_seed(0)
     parts = dict(
@@ -96,7 +125,7 @@ def computed_by_pytorch(fast, x):
     return {name for name in names if not any(word in name for word in PLUMBING)}
 
 
-@pytest.mark.parametrize("function", [pooled, upsampled, concatenated, gated, linear])
+@pytest.mark.parametrize("function", FUNCTIONS)
 def test_any_size_and_a_nan(function):
     model = model_of(function)
     free = {"inputs": ({0: AUTO, 2: AUTO, 3: AUTO},)}
@@ -111,7 +140,7 @@ def test_any_size_and_a_nan(function):
         assert computed_by_pytorch(fast, x) == set()
 
 
-@pytest.mark.parametrize("function", [pooled, upsampled, concatenated, gated, linear])
+@pytest.mark.parametrize("function", FUNCTIONS)
 def test_under_torch_compile(function):
     model, x = model_of(function), torch.randn(2, 3, 10, 7)
     torch.compiler.reset()
@@ -215,3 +244,75 @@ def test_the_exact_nearest_cell_where_pytorchs_two_orders_disagree():
     model = model_of(lambda m, y: [F.interpolate(y, (2, 141), mode="nearest-exact")])
     x = torch.randn(1, 3, 2, 2)
     torch.testing.assert_close(ctt.optimize(model, x)(x), model(x))
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize("mode", ["reflect", "replicate", "circular", "constant"])
+def test_the_longest_padding_and_a_crop(mode, rank):
+    longest = 3 if mode == "reflect" else 4
+
+    def forward(m, x):
+        return [F.pad(m.first(x), sides * rank, mode) for sides in ((longest,) * 2, (-1, 2))]
+
+    model = Net(forward, first=getattr(nn, f"Conv{rank}d")(2, 11, 1)).requires_grad_(False)
+    x = torch.randn(2, 2, *[4] * rank)
+    torch.testing.assert_close(ctt.optimize(model, x)(x), model(x))
+
+
+def random_view(pick):
+    """Return a function that may turn or thin a tensor, and cuts some axes down to one cell."""
+    index = tuple(pick.choice([slice(None), slice(None), slice(-1, None)]) for _ in range(4))
+    thinned = lambda y: torch.cat([y, y], 1)[:, ::2]  # noqa: E731
+    change = pick.choice([thinned, lambda y: y.mT, *[lambda y: y] * 3])
+    return lambda y: change(y)[index]
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+def test_arithmetic_on_random_views_gives_the_same_bits(batch):
+    pick = random.Random(batch)
+    cases = [
+        (pick.choice([torch.add, torch.sub, torch.mul]), random_view(pick), random_view(pick))
+        for _ in range(60)
+    ]
+
+    def forward(m, y):
+        z = m.other(y)
+        return [y, z, *(function(a(y), b(z)) for function, a, b in cases)]
+
+    model = model_of(forward)
+    fast = ctt.optimize(model, torch.randn(batch, 3, 7, 7))
+    for x in torch.randn(2, batch, 3, 7, 7):
+        x[0, 0, 0, 0] = torch.inf
+        y, z, *results = fast(x)
+        for found, (function, a, b) in zip(results, cases, strict=True):
+            torch.testing.assert_close(found, function(a(y), b(z)), rtol=0, atol=0, equal_nan=True)
+
+
+def test_what_pytorch_computes_between_steps_is_read_anew():
+    def forward(m, y):
+        flipped = y.flip(1).contiguous()  # channels-first, so a step must copy it
+        return [m.other(torch.cat([y.sin(), flipped], 1)[:, 1:-42]), m.other(y.cos() * y)]
+
+    model = model_of(forward)
+    fast = ctt.optimize(model, torch.randn(1, 3, 5, 5))
+    for x in torch.randn(6, 1, 3, 5, 5):
+        assert_like_eager(fast, model, x)
+
+
+def test_small_constants_are_computed_once_and_never_shared_with_the_caller():
+    def forward(m, y):
+        table = m.up.weight[torch.arange(6) * 2].softmax(1)
+        return [y.mean((2, 3))[:, None] + table, table * 2, torch.ones(3)[1:]]
+
+    model, x = model_of(forward), torch.randn(2, 3, 4, 4)
+    fast = ctt.optimize(model, x)
+    for result in fast(x):
+        result.zero_()
+    assert_like_eager(fast, model, x)
+    assert not {"index", "arange", "softmax"} & computed_by_pytorch(fast, x)
+
+
+def test_a_large_constant_is_not_kept():
+    model = model_of(lambda m, y: [y.sum() * torch.full((2000, 2000), 2.0).cumsum(0)])
+    x = torch.randn(1, 3, 4, 4)
+    assert "cumsum" in computed_by_pytorch(ctt.optimize(model, x), x)

@@ -27,11 +27,11 @@ def work_in_place(graph: Graph) -> None:
 
 def assign_buffers(graph: Graph) -> list[int]:
     """Give a buffer to each step whose result stays inside the graph. Return the buffers' bytes."""
-    last_reads = _last_reads(graph)
+    ends = last_reads(graph)
     sizes: list[int] = []
     busy_until: list[float] = []
     for position, node in enumerate(graph.nodes):
-        if "step" not in node.meta or (end := last_reads[node]) == inf:
+        if "step" not in node.meta or (end := ends[node]) == inf:
             continue
         size = example_size(node)
         free = [buffer for buffer, until in enumerate(busy_until) if until < position]
@@ -54,7 +54,7 @@ def _overwritten(node: Node) -> int | None:
     return None
 
 
-def _last_reads(graph: Graph) -> dict[Node, float]:
+def last_reads(graph: Graph) -> dict[Node, float]:
     """Return the last position that may read each node's memory, or infinity if it may escape."""
     positions = {node: position for position, node in enumerate(graph.nodes)}
     last: dict[Node, float] = {}

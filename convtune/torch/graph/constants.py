@@ -1,6 +1,7 @@
 """The values of a graph that depend only on the model's weights."""
 
 import operator
+from math import inf
 from typing import Any
 
 import torch
@@ -9,11 +10,13 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from convtune.interop import tensors, torch_internals
+from convtune.torch.graph.buffers import last_reads
 from convtune.torch.graph.layer import Layer
-from convtune.torch.graph.nodes import has_tag, nodes_in, operator_name
+from convtune.torch.graph.nodes import example, has_tag, is_on_cpu, nodes_in, operator_name
 from convtune.torch.graph.step import Frozen
 
 Filters = list[tuple[Layer, Frozen]]
+_MOST_KEPT = 2**22  # bytes of one value that is computed once
 
 
 class Constants:
@@ -50,6 +53,28 @@ class Constants:
             is_weight = node.op == "get_attr"
             values[node] = self.attribute(node) if is_weight else node.target(*args, **kwargs)  # type: ignore[operator]
         return map_arg(nodes, values.__getitem__)
+
+    def keep_small_values(self) -> None:
+        """Compute now what each call would compute anew, such as a table of position biases."""
+        graph = self._module.graph
+        ends, needed = last_reads(graph), set[Node]()
+        for node in reversed(list(graph.nodes)):
+            is_private = ends[node] < inf  # the caller may write to an output
+            if node in self._constant and node not in needed:
+                continue
+            if node in self._constant and node.op != "get_attr" and is_private and is_on_cpu(node):
+                self._keep_if_small(node, self.value(node))
+            needed.update(node.all_input_nodes)
+
+    def _keep_if_small(self, node: Node, value: Tensor) -> None:
+        if value.untyped_storage().nbytes() <= _MOST_KEPT:
+            self._module.register_buffer(name := f"convtune_{node.name}", value)
+            with node.graph.inserting_before(node):
+                kept = node.graph.get_attr(name)
+            kept.meta["val"] = example(node)
+            self._constant.add(kept)
+            node.replace_all_uses_with(kept)
+            node.graph.erase_node(node)
 
     def attribute(self, node: Node) -> Any:
         value = operator.attrgetter(str(node.target))(self._module)

@@ -29,7 +29,6 @@ def protect(graph: Graph, reordered: set[Node]) -> None:
 
     ``reordered`` are the nodes whose strides may differ from those that were traced.
     """
-    _remove_views(graph)
     for origin in _shared_by_outputs(graph):
         _restore(graph, origin, [user for user in origin.users if "step" not in user.meta])
     # These read a whole storage, so no tensor of such a graph may have another order.
@@ -45,14 +44,17 @@ def protect(graph: Graph, reordered: set[Node]) -> None:
             _restore(graph, source, [node])
 
 
-def _remove_views(graph: Graph) -> None:
+def remove_views(graph: Graph) -> None:
     """Replace each view by a reshape, which is safe because nothing is written in place."""
     for node in list(graph.nodes):
         name = operator_name(node)
         if name in ("view", "_unsafe_view") and isinstance(node.args[1], list | tuple):
             node.target = torch.ops.aten.reshape.default
-        elif name == "view_as":
-            node.target = torch.ops.aten.reshape_as.default
+        elif name in ("view_as", "reshape_as"):
+            node.target, shape = torch.ops.aten.reshape_as.default, list(example(node).shape)
+            if all(type(size) is int for size in shape):  # the other tensor then loses a reader
+                node.target, node.args = torch.ops.aten.reshape.default, (node.args[0], shape)
+                node.kwargs = {}
 
 
 def _shared_by_outputs(graph: Graph) -> list[Node]:

@@ -1,5 +1,6 @@
 """Questions about a graph's nodes that several parts of the pass ask."""
 
+import operator
 import re
 from functools import partial
 from types import SimpleNamespace
@@ -10,7 +11,7 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
-from convtune.interop import torch_internals
+from convtune.interop import tensors, torch_internals
 
 # These work on each element alone, though not every release of PyTorch tags them as pointwise.
 _ACTIVATIONS = re.compile("(relu6|hardtanh|hardswish|hardsigmoid|leaky_relu|elu|gelu)_?")
@@ -19,8 +20,9 @@ _FRESH = re.compile(
     r"conv(_transpose)?\dd|convolution|linear|(add|b)?mm|matmul|cat|stack|mean|sum|amax|_?softmax"
     r"|(batch|instance|(native_)?(group|layer))_norm|_native_batch_norm_legit_no_training"
     r"|(max|avg|_?adaptive_avg)_pool\dd|max_pool2d_with_indices|constant_pad_nd|silu|prelu|sym_size"
-    r"|upsample_(nearest|linear|bilinear|trilinear)\dd"
+    r"|upsample_(nearest|linear|bilinear|trilinear)\dd|linalg_vector_norm|scaled_dot_product_attention"
 )
+_SLICING = ("slice", "narrow", "select", "split", "split_with_sizes", "chunk", "unbind")
 SIZES = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 _MAY_RETURN_THEIR_ARGUMENT = ("conj_physical", "positive")
 
@@ -49,6 +51,13 @@ def example_size(node: Node) -> int:
     return torch_internals.size_hint(value.numel()) * int(value.element_size())
 
 
+def is_on_cpu(node: Any) -> bool:
+    """Tell whether a node's value is an ordinary, strided tensor in a CPU's memory."""
+    value = example(node)
+    is_plain = value is not None and value.is_cpu and value.layout == torch.strided
+    return is_plain and tensors.gpu_index(value) is None
+
+
 def is_alike(a: Any, b: Any) -> bool:
     """Tell whether two nodes' values have the same dtype, device and shape, for every input."""
     first, second = example(a), example(b)
@@ -71,6 +80,12 @@ def draws_numbers(node: Node) -> bool:
 def is_elementwise(node: Node) -> bool:
     name = operator_name(node)
     return bool(name and (has_tag(node, torch.Tag.pointwise) or _ACTIVATIONS.fullmatch(name)))
+
+
+def is_slice(node: Node) -> bool:
+    """Tell whether a node gives views of parts of a tensor, or picks one of those."""
+    source: Any = node.args[0] if node.target is operator.getitem else node
+    return isinstance(source, Node) and operator_name(source) in _SLICING
 
 
 def is_fresh(node: Node) -> bool:

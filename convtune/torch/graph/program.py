@@ -29,6 +29,7 @@ class Program:
         inputs = graph.find_nodes(op="placeholder")
         with graph.inserting_before():
             run = graph.placeholder("convtune_run")
+        layout.remove_views(graph)
         between.simplify_prelu(graph, weights)
         quantized_layers.fuse(graph, weights, run)
         fuse(graph, weights, run)
@@ -36,10 +37,12 @@ class Program:
         self.steps = [node.meta["step"] for node in graph.nodes if "step" in node.meta]
         _prune(graph)
         quantized_between.fuse(graph, weights, run)
+        weights.keep_small_values()
         _prune(graph)
         between.fuse(graph, weights, run)
         _prune(graph)
         queueing.skip_copies(graph)
+        between.copy_slices(graph, weights, run)
         reordered = {node for node in graph.nodes if "step" in node.meta}
         layout.protect(graph, reordered.union(() if filters is None else inputs))
         buffers.work_in_place(graph)

@@ -6,12 +6,10 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from convtune.interop import tensors, torch_internals
-from convtune.torch.graph.chain import RESHAPING
-from convtune.torch.graph.nodes import SIZES, example, operator_name
+from convtune.torch.graph.chain import VIEWS
+from convtune.torch.graph.nodes import SIZES, example, is_slice, operator_name
 from convtune.torch.graph.run import Run
 from convtune.torch.graph.stretch import gather
-
-_VIEWS = ("permute", "transpose", "t", "contiguous", *RESHAPING)
 
 
 def skip_copies(graph: Graph) -> None:
@@ -32,7 +30,7 @@ def _only_steps_read(node: Node) -> bool:
 
 def _takes_any_strides(node: Node) -> bool:
     """A view as another dtype needs a dense last axis."""
-    return operator_name(node) in _VIEWS and example(node).dtype == example(node.args[0]).dtype
+    return operator_name(node) in VIEWS and example(node).dtype == example(node.args[0]).dtype
 
 
 def arrange(graph: Graph, run: Node) -> None:
@@ -40,10 +38,11 @@ def arrange(graph: Graph, run: Node) -> None:
     node that may read or write a tensor's values."""
     fixed, stretch, is_waiting = {run}, list[Node](), False  # fixed: in a buffer, or a size
     for node in list(graph.nodes):
-        is_view = operator_name(node) in _VIEWS and node.args[0] in fixed and not node.kwargs
+        is_view = operator_name(node) in VIEWS and node.args[0] in fixed and not node.kwargs
         is_size = operator_name(node) == "sym_size" or _is_arithmetic(node)
         if is_view:
             node.target, node.args = _View(node.target).of, (run, *node.args)
+        is_view = is_view or (is_slice(node) and node.args[0] in fixed)
         if is_view or is_size or (_is_queued(node) and node.meta["step"].buffer is not None):
             fixed.add(node)
         if node.op == "call_function" and fixed.issuperset((node, *node.all_input_nodes)):

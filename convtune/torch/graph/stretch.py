@@ -7,10 +7,9 @@ stretch records what its steps queue, and later calls queue that again without v
 import operator
 from typing import Any, NamedTuple
 
-from torch import Tensor
 from torch.fx import Graph, Node
 
-from convtune.torch.graph.nodes import function_of
+from convtune.torch.graph.nodes import SIZES, function_of
 from convtune.torch.graph.run import Run
 from convtune.tuning.select.selection import Selection
 
@@ -30,7 +29,7 @@ class _Stretch:
         self._forward = function_of(graph, {})
 
     def run(self, run: Run, *inputs: Any) -> Any:
-        key, tapes = [id(x) if isinstance(x, Tensor) else x for x in inputs], run.tapes
+        key, tapes = [x if isinstance(x, SIZES) else id(x) for x in inputs], run.tapes
         tape: _Tape | None = tapes.get(self)
         if tape is not None and tape.key == key and all(map(_is_ready, tape.selections)):
             run.queue.calls.extend(tape.calls)

@@ -13,8 +13,15 @@ from convtune.backends.cpu.threads import openmp
 MOST_PIECES = 32  # of a layer
 
 
+class Operand(NamedTuple):
+    data: int = 0
+    sample_step: int = 0
+    row_step: int = 0
+    channel_step: int = 0
+
+
 class Piece(NamedTuple):
-    data: int
+    x: Operand
     first: int
     channels: int
 
@@ -29,6 +36,7 @@ class Sampling(NamedTuple):
     counts_padding: bool = False
     scale: float = 1.0
     offset: float = 0.0
+    border: str = "constant"
 
 
 class Coding(NamedTuple):
@@ -54,12 +62,12 @@ class Kernel(NamedTuple):
     z: int = 0
     gain: int = 0
     shift: int = 0
-    term_pitch: int = 0
     activation: str | None = None
     slope: float = 0.0
     epsilon: float = 0.0
     groups: int = 1
     pieces: tuple[Piece, ...] = ()
+    terms: tuple[Operand, ...] = ()
     axes: tuple[Sampling, ...] = ()
     codings: tuple[Coding, ...] = ()
     statistics: tuple[int, ...] = ()

@@ -4,41 +4,98 @@ Such a step keeps its operands channels-last and writes into a buffer, so it can
 convolutions around it. Where a call's strides do not suit its kernel, PyTorch computes it.
 """
 
+from typing import Any
+
 import torch
 from torch.fx import Graph, Node
 
 from convtune.backends.cpu.compiled import launches
-from convtune.interop import tensors
 from convtune.torch.graph.between import arithmetic, norms, pieces
-from convtune.torch.graph.chain import with_result
+from convtune.torch.graph.between.step import are_float32
+from convtune.torch.graph.chain import VIEWS, Chain, with_result
 from convtune.torch.graph.constants import Constants
-from convtune.torch.graph.nodes import arguments, example, operator_name
+from convtune.torch.graph.nodes import (
+    arguments,
+    example,
+    is_alike,
+    is_on_cpu,
+    is_slice,
+    nodes_in,
+    operator_name,
+)
 
+aten = torch.ops.aten
 # The first of these absorb the activations that follow them, so the last gets only the others.
 _ROUNDS = (norms.read, pieces.read, arithmetic.read), (arithmetic.read_activation,)
+_SHORT_SUMS = 2, 3, 4  # terms
 
 
 def fuse(graph: Graph, weights: Constants, run: Node) -> None:
     """Replace the nodes that have a kernel, and that read what a step has made."""
+    for node in _after_steps(graph):
+        if node.target is aten.sum.dim_IntList and _has_kernels(node):
+            _spell_out_sum(node)
     for readers in _ROUNDS:
         # From the end, so that a step takes in what it reads before that becomes a step too.
         for node in reversed(_after_steps(graph)):
             chain = with_result(node) if operator_name(node) and node.users else None
-            if chain and _has_kernels(example(chain[-1])):
+            if chain and _has_kernels(chain[-1]):
                 for read in readers:
                     if step := read(chain, weights):
                         step.replace(chain, weights, run)
                         break
 
 
+def copy_slices(graph: Graph, weights: Constants, run: Node) -> None:
+    """Copy a slice of a step's result into a buffer, for the steps that need it dense."""
+    for node in list(graph.nodes):
+        steps = {user: user.meta["step"] for user in node.users if "step" in user.meta}
+        readers = [user for user in steps if not getattr(steps[user], "reads_slices", False)]
+        if readers and are_float32(node) and _has_kernels(node) and _is_slice_of_step(node):
+            with graph.inserting_before(min(readers)):
+                copy = _call(aten.clone.default, node, like=node)
+            for reader in readers:
+                reader.replace_input_with(node, copy)
+            arithmetic.Map(node, node).replace(Chain([copy]), weights, run)
+
+
 def simplify_prelu(graph: Graph, weights: Constants) -> None:
     """A PReLU with one frozen slope is a leaky ReLU, which steps can absorb."""
-    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.prelu.default):
+    for node in graph.find_nodes(op="call_function", target=aten.prelu.default):
         x, weight = arguments(node).values()
         slope = weights.value(weight)
-        if slope is not None and slope.numel() == 1 and _has_kernels(example(node)):
-            node.target, node.args = torch.ops.aten.leaky_relu.default, (x, float(slope))
+        if slope is not None and slope.numel() == 1 and _has_kernels(node):
+            node.target, node.args = aten.leaky_relu.default, (x, float(slope))
             node.kwargs = {}
+
+
+def _spell_out_sum(node: Node) -> None:
+    """Add up a short axis's slices. PyTorch's own sum is slow in the steps' order of memory."""
+    x, axes, keeps_axis, _ = arguments(node).values()
+    if not are_float32(x, node) or len(axes or ()) != 1 or nodes_in(axes) or not example(x).dim():
+        return
+    if type(count := example(x).shape[axes[0]]) is int and count in _SHORT_SUMS:
+        cut, length = (aten.narrow.default, [1]) if keeps_axis else (aten.select.int, [])
+        with node.graph.inserting_before(node):
+            total, *terms = (_call(cut, x, axes[0], at, *length, like=node) for at in range(count))
+            for term in terms:
+                total = _call(aten.add.Tensor, total, term, like=node)
+        node.replace_all_uses_with(total)
+        node.graph.erase_node(node)
+
+
+def _call(operator: Any, *args: Any, like: Node) -> Node:
+    node = like.graph.call_function(operator, args)
+    node.meta["val"] = example(like)
+    return node
+
+
+def _is_slice_of_step(node: Any) -> bool:
+    is_cut = False
+    while is_slice(node) or operator_name(node) in VIEWS:
+        is_cut |= is_slice(node) and not is_alike(node, node.args[0])
+        node = node.args[0]
+    return is_cut and "step" in node.meta
 
 
 def _after_steps(graph: Graph) -> list[Node]:
@@ -49,8 +106,5 @@ def _after_steps(graph: Graph) -> list[Node]:
     return list(found)
 
 
-def _has_kernels(value: torch.Tensor | None) -> bool:
-    if value is None or not value.is_cpu or tensors.gpu_index(value) is not None:
-        return False
-    is_plain = value.layout == torch.strided
-    return is_plain and launches.has_layers(str(value.dtype).removeprefix("torch."))
+def _has_kernels(node: Node) -> bool:
+    return is_on_cpu(node) and launches.has_layers(str(example(node).dtype).removeprefix("torch."))

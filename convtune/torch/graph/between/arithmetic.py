@@ -1,40 +1,32 @@
-"""Sums, gates and activations that no convolution has absorbed."""
+"""Sums, products, activations and copies that no convolution has absorbed."""
 
+from ctypes import addressof, c_float
+from functools import lru_cache
 from typing import Any
 
 from torch import Tensor
 from torch.fx import Node
 
-from convtune.backends.cpu.compiled.launches import Kernel, Piece
-from convtune.torch.graph.between.step import (
-    KernelStep,
-    Values,
-    Work,
-    are_float32,
-    is_channels_last,
-)
+from convtune.backends.cpu.compiled.launches import Kernel, Operand, Piece
+from convtune.core.problem import Shape
+from convtune.torch.graph.between.step import KernelStep, Values, Work, address, are_float32
 from convtune.torch.graph.chain import Chain, activation_of
 from convtune.torch.graph.constants import Constants
-from convtune.torch.graph.nodes import arguments, example, is_alike, operator_name
-from convtune.torch.graph.run import Run, has_strides, rows_of
+from convtune.torch.graph.nodes import arguments, is_alike, nodes_in, operator_name
+from convtune.torch.graph.run import Run
 
 _ROW = 256  # at most so many elements stand for a row, where the channels are all treated alike
+# A result's strides, its samples, rows and channels, and each operand's steps along those three.
+_Rows = tuple[Shape, tuple[int, int, int], list[tuple[int, int, int]]]
 
 
 def read(chain: Chain, weights: Constants) -> KernelStep | None:
     node = chain[0]
-    name, given = operator_name(node), arguments(node)
-    if name not in ("add", "mul") or given.get("alpha", 1) != 1:
+    operands = _operands(operator_name(node), arguments(node))
+    whole = [operand for operand in nodes_in(operands) if is_alike(operand, node)]
+    if not whole or not are_float32(*nodes_in(operands)):
         return None
-    operands = given["self"], given["other"]
-    if not are_float32(node, *operands):
-        return None
-    for x, other in (operands, operands[::-1]):
-        if is_alike(x, node) and name == "add" and is_alike(other, node):
-            return _Map(x, z=other)
-        if is_alike(x, node) and _is_per_channel(other, x):
-            return _Map(x, **{"shift" if name == "add" else "gain": other})
-    return None
+    return Map(min(whole, key=node.all_input_nodes.index), *operands)
 
 
 def read_activation(chain: Chain, weights: Constants) -> KernelStep | None:
@@ -43,59 +35,83 @@ def read_activation(chain: Chain, weights: Constants) -> KernelStep | None:
     return _Activation(node.args[0], *found) if found and are_float32(node, node.args[0]) else None
 
 
-def _is_per_channel(operand: Node, x: Node) -> bool:
-    """Tell whether an operand has a value for each channel, and perhaps for each sample."""
-    sizes, whole = (list(map(str, example(node).shape)) for node in (operand, x))
-    ones = ["1"] * (len(whole) - 2)
-    return bool(ones) and sizes in [[*n, whole[1], *ones] for n in ([], ["1"], whole[:1])]
+def _operands(name: str, given: dict[str, Any]) -> tuple[Any, ...]:
+    """Return an operator's x, gain and shift, if it computes ``x * gain + shift``."""
+    if name == "mul":
+        return given["self"], given["other"], None
+    if name in ("add", "sub") and given["alpha"] == 1:
+        return given["other"], -1 if name == "sub" else None, given["self"]
+    if name == "addcmul" and given["value"] == 1:
+        return given["tensor1"], given["tensor2"], given["self"]
+    return ()
 
 
-class _Map(KernelStep):
-    label = "map"
+class Map(KernelStep):
+    """Computes ``x * gain + shift``. Each may be a number or broadcast, and the last two None."""
 
-    def __init__(self, x: Any, **operand: Node) -> None:
-        """The operand, if any, is named for its field of ``Kernel``."""
+    label, reads_slices = "map", True
+
+    def __init__(self, whole: Node, x: Any, gain: Any = None, shift: Any = None) -> None:
+        """``whole`` is one of them. The result has its shape, and its order in memory."""
         super().__init__()
-        self.overwrites, self._operand = x, operand
+        self.overwrites = whole
+        self._operands = [v if isinstance(v, Node | None) else c_float(v) for v in (x, gain, shift)]
 
     def _work(self, run: Run, values: Values) -> Work | None:
-        x, operand = values(self.overwrites), values(self._operand)
-        found = _by_element(x, **operand) if operand.keys() <= {"z"} else _by_channel(x, operand)
-        if found is None:
+        whole, operands = values(self.overwrites), values(self._operands)
+        forms = [(v.shape, v.stride()) if isinstance(v, Tensor) else ((), ()) for v in operands]
+        if (found := _as_rows(whole.shape, whole.stride(), *forms)) is None:
             return None
-        rows, term_pitch = found
-        y, pieces = self._result(run, x, x.shape, x.stride()), (Piece(x.data_ptr(), 0, rows[2]),)
-        fields = {key: value.data_ptr() for key, value in operand.items()} | self._function()
-        kernel = Kernel("map", *rows, y.data_ptr(), rows[2], pieces=pieces, **fields)
-        return Work(y, [kernel._replace(term_pitch=term_pitch)])
+        strides, rows, steps = found
+        x, *terms = (Operand(_address(v), *own) for v, own in zip(operands, steps, strict=True))
+        y = self._result(run, whole, whole.shape, strides)
+        kernel = Kernel("map", *rows, y.data_ptr(), rows[2], **self._function())
+        return Work(y, [kernel._replace(pieces=(Piece(x, 0, rows[2]),), terms=tuple(terms))])
 
     def _function(self) -> dict[str, Any]:
         return self._activation
 
 
-class _Activation(_Map):
+class _Activation(Map):
     absorbs_activation = False
 
     def __init__(self, x: Any, activation: str, slope: float) -> None:
-        super().__init__(x)
+        super().__init__(x, x)
         self.label, self._own = activation, {"activation": activation, "slope": slope}
 
     def _function(self) -> dict[str, Any]:
         return self._own
 
 
-def _by_element(x: Tensor, z: Tensor | None = None) -> tuple[tuple[int, int, int], int] | None:
-    """Any order in memory will do, if the operands are dense and share it."""
-    order = sorted(range(x.dim()), key=x.stride().__getitem__, reverse=True)
-    if x.dim() == 0 or not x.permute(order).is_contiguous():
-        return None
-    size = x.numel()
-    row = min(size & -size, _ROW)
-    return ((1, size // row, row), 0) if z is None or has_strides(z, x.stride()) else None
+def _address(value: Tensor | c_float | None) -> int:
+    return addressof(value) if isinstance(value, c_float) else address(value)
 
 
-def _by_channel(x: Tensor, operand: dict[str, Tensor]) -> tuple[tuple[int, int, int], int] | None:
-    (terms,) = operand.values()
-    if not (is_channels_last(x) and terms.is_contiguous()):
+@lru_cache(1024)
+def _as_rows(shape: Shape, strides: Shape, *forms: tuple[Shape, Shape]) -> _Rows | None:
+    """Merge a result's axes into samples, rows and channels. Return None if that cannot be done.
+
+    ``forms`` has each operand's shape and strides. The result is dense in the order of ``strides``.
+    """
+    operands = [_broadcast(shape, *form) for form in forms]
+    dense, size = list(strides), 1
+    merged: list[tuple[int, list[int]]] = []  # sizes and steps, the innermost first
+    for axis in sorted(range(len(shape)), key=lambda axis: (strides[axis], shape[axis])):
+        dense[axis], size = size, size * shape[axis]
+        steps = [operand[axis] for operand in operands]
+        if merged and steps == [step * merged[-1][0] for step in merged[-1][1]]:
+            merged[-1] = merged[-1][0] * shape[axis], merged[-1][1]
+        elif shape[axis] > 1:
+            merged.append((shape[axis], steps))
+    if len(merged) == 1:  # threads share rows
+        row, steps = min(size & -size, _ROW), merged[0][1]
+        merged = [(row, steps), (size // row, [step * row for step in steps])]
+    if not 0 < len(merged) <= 3 or max(merged[0][1]) > 1:
         return None
-    return rows_of(x), x.shape[1] * (terms.numel() > x.shape[1])
+    sizes, by_axis = zip(*[*merged, (1, [0] * len(forms))][2::-1], strict=True)
+    return tuple(dense), sizes, list(zip(*by_axis, strict=True))
+
+
+def _broadcast(shape: Shape, sizes: Shape, strides: Shape) -> list[int]:
+    own = [stride * (size > 1) for size, stride in zip(sizes, strides, strict=True)]
+    return [0] * (len(shape) - len(sizes)) + own

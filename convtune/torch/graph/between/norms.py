@@ -1,4 +1,4 @@
-"""Group norm, instance norm, layer norm, and the mean over positions.
+"""Group norm, instance norm, layer norm, and the mean or the norm over positions.
 
 PyTorch's channels-last group norm computes a variance as a difference of large numbers, and loses
 it on nearly uniform images. Its accurate kernel needs a copy to channels-first and another back.
@@ -43,12 +43,14 @@ def read(chain: Chain, weights: Constants) -> KernelStep | None:
         return None
     if name in ("layer_norm", "native_layer_norm") and len(given["normalized_shape"]) == 1:
         return _LayerNorm(given, 1)
-    if name == "mean" and len(shape) > 2 and not nodes_in(axes := given.get("dim") or ()):
-        is_spatial = sorted(axis % len(shape) for axis in axes) == list(range(2, len(shape)))
-        return _Mean(x, given["keepdim"]) if is_spatial else None
+    is_reduction = name == "mean" or (name == "linalg_vector_norm" and given["ord"] == 2)
+    if is_reduction and len(shape) > 2 and not nodes_in(axes := given.get("dim") or ()):
+        kept = sorted(set(range(len(shape))) - {axis % len(shape) for axis in axes})
+        if kept in ([0, 1], [0, len(shape) - 1]):
+            return _OverPositions(name.rpartition("_")[2], x, kept[1], given["keepdim"])
     if re.fullmatch(r"_?adaptive_avg_pool\dd", name):
         is_global = list(given["output_size"]) == [1] * (len(shape) - 2)
-        return _Mean(x, True) if is_global else None
+        return _OverPositions("mean", x, 1, True) if is_global else None
     return None
 
 
@@ -92,19 +94,31 @@ class _LayerNorm(_Norm):
         return self._normalized(run, values, y, (1, x.shape[:-1].numel(), x.shape[-1]))
 
 
-class _Mean(KernelStep):
-    label, absorbs_activation = "mean", False
+class _OverPositions(KernelStep):
+    absorbs_activation = False
 
-    def __init__(self, x: Node, keeps_axes: bool) -> None:
+    def __init__(self, routine: str, x: Node, channel_axis: int, keeps_axes: bool) -> None:
         super().__init__()
-        self._x, self._keeps_axes = x, keeps_axes
+        self.label, self._x = routine, x
+        self._channel_axis, self._keeps_axes = channel_axis, keeps_axes
 
     def _work(self, run: Run, values: Values) -> Work | None:
-        x = values(self._x)
+        x = values(self._x).movedim(self._channel_axis, 1)
         if not is_channels_last(x):
             return None
-        y = self._result(run, x, (*x.shape[:2], *[1] * (x.dim() - 2) * self._keeps_axes))
-        return Work(y, [Kernel("mean", *rows_of(x), y.data_ptr(), x.shape[1], x.data_ptr())])
+        (samples, channels), ones = x.shape[:2], (1,) * (x.dim() - 2) * self._keeps_axes
+        if self._channel_axis == 1:
+            y = self._result(run, x, (samples, channels, *ones))
+        else:
+            shape = samples, *ones, channels
+            y = self._result(run, x, shape, dense_strides(shape, NCHW))
+        return Work(y, [Kernel(self.label, *rows_of(x), y.data_ptr(), channels, x.data_ptr())])
+
+    def _in_pytorch(self, known: dict[Node, Any]) -> Any:
+        if self.label == "norm":  # PyTorch sums accurately only along the innermost axes
+            x, axis = known[self._x], self._channel_axis
+            known[self._x] = x.movedim(axis, 1).contiguous().movedim(1, axis)
+        return super()._in_pytorch(known)
 
 
 def _dense_floats(run: Run, tensor: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Results that are put together from pieces, each of which is written into its own channels.
 
 A concatenation has several pieces. A batch norm or an activation after it is applied on the way, so
-the concatenation itself is never stored. Pooling and upsampling write straight into their slice.
+the concatenation itself is never stored. Pooling and the like write straight into their slice.
 """
 
 from typing import Any
@@ -9,34 +9,27 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node
 
-from convtune.backends.cpu.compiled.launches import MOST_PIECES, Kernel, Piece, Sampling
+from convtune.backends.cpu.compiled.launches import MOST_PIECES, Kernel, Operand, Piece, Sampling
 from convtune.core.problem import NHWC, dense_strides
 from convtune.torch.graph.between import sampling
-from convtune.torch.graph.between.step import (
-    KernelStep,
-    Values,
-    Work,
-    address,
-    are_float32,
-    is_channels_last,
-)
+from convtune.torch.graph.between.step import KernelStep, Values, Work, are_float32
 from convtune.torch.graph.chain import Chain
 from convtune.torch.graph.constants import Constants
 from convtune.torch.graph.folding import are_finite, batch_norm_of, scale_and_bias
 from convtune.torch.graph.linear import LAYER
 from convtune.torch.graph.nodes import arguments, example, operator_name
-from convtune.torch.graph.run import Run, rows_of
+from convtune.torch.graph.run import Run, has_strides, rows_of
 
 
 def read(chain: Chain, weights: Constants) -> KernelStep | None:
     node = chain[0]
-    if not are_float32(chain[-1]) or example(chain[-1]).dim() < 3:
+    if not are_float32(chain[-1]):
         return None
     if (scaling := batch_norm_of(node)) and weights.is_constant(scaling):
         x, values = arguments(node)["input"], weights.value(scaling)
         terms = scale_and_bias(LAYER, values[3].float(), None, [values])
         return _Pieces(x, terms) if are_finite(*terms) else None
-    if _is_concatenation(node) or sampling.read(node):
+    if example(chain[-1]).dim() > 2 and (_is_concatenation(node) or sampling.read(node)):
         return _Pieces(node)
     return None
 
@@ -56,7 +49,7 @@ class _Pieces(KernelStep):
         self._terms, self._parts = terms, list[tuple[Node, sampling.Resampling | None]]()
         self._add(whole, is_own=terms is None)
         resampled = [how for _, how in self._parts if how]
-        self.absorbs_activation = not resampled
+        self.absorbs_activation = self.reads_slices = not resampled
         self.label = "batch_norm" if terms else resampled[0].routine if resampled else "cat"
         self.overwrites = whole if terms else None
 
@@ -74,7 +67,7 @@ class _Pieces(KernelStep):
 
     def _work(self, run: Run, values: Values) -> Work | None:
         given = [values(node) for node, _ in self._parts]
-        if not any(map(is_channels_last, given)) or not all(map(Tensor.numel, given)):
+        if not any(map(_pitch, given)) or not all(map(Tensor.numel, given)):
             return None
         samplings: list[Any] = [
             how.axes(x.shape[2:], values(how.given)) if how else ()
@@ -84,8 +77,11 @@ class _Pieces(KernelStep):
             return None
         cells = [axis.output for axis in samplings[0]] or given[0].shape[2:]
         y = self._result(run, given[0], (len(given[0]), sum(x.shape[1] for x in given), *cells))
-        dense = [run.dense(x, dense_strides(tuple(x.shape), NHWC)) for x in given]
-        return Work(y, self._kernels(y, dense, samplings), dense)
+        parts = [
+            x if _pitch(x) and not axes else run.dense(x, dense_strides(tuple(x.shape), NHWC))
+            for x, axes in zip(given, samplings, strict=True)
+        ]
+        return Work(y, self._kernels(y, parts, samplings), parts)
 
     def _kernels(self, y: Tensor, parts: list[Tensor], samplings: list[Any]) -> list[Kernel]:
         kernels, pieces, first, pitch = [], [], 0, y.shape[1]
@@ -95,11 +91,18 @@ class _Pieces(KernelStep):
                 place = y.data_ptr() + first * y.itemsize, pitch, x.data_ptr()
                 kernels.append(Kernel(how.routine, *rows_of(x), *place, axes=axes))
             else:
-                pieces.append(Piece(x.data_ptr(), first, x.shape[1]))
+                source = Operand(x.data_ptr(), x.stride(0), _pitch(x), 1)
+                pieces.append(Piece(source, first, x.shape[1]))
             first += x.shape[1]
-        gain, shift = map(address, self._terms or (None, None))
-        whole = Kernel(
-            "map", *rows_of(y), y.data_ptr(), pitch, 0, 0, gain, shift, **self._activation
-        )
+        terms = tuple(Operand(term.data_ptr(), 0, 0, 1) for term in self._terms or ())
+        whole = Kernel("map", *rows_of(y), y.data_ptr(), pitch, terms=terms, **self._activation)
         runs = (pieces[at : at + MOST_PIECES] for at in range(0, len(pieces), MOST_PIECES))
         return kernels + [whole._replace(pieces=tuple(some)) for some in runs]
+
+
+def _pitch(x: Tensor) -> int:
+    """Return the step between rows, if x is some channels of a channels-last tensor. Else 0."""
+    samples, channels, *cells = x.shape
+    innermost = [axis for axis in (0, *range(2, x.dim())) if x.shape[axis] > 1][-1:]
+    pitch = max([channels, *map(x.stride, innermost)])
+    return pitch * has_strides(x, dense_strides((samples, pitch, *cells), NHWC))

@@ -1,6 +1,7 @@
-"""The windows of PyTorch's pooling and upsampling, as csrc/layers/resample.h takes them."""
+"""The windows of PyTorch's pooling, upsampling and padding, as csrc/layers/resample.h has them."""
 
 import re
+from math import inf
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,10 +17,11 @@ _ROUTINES = {
     "nearest": re.compile(r"_?upsample_nearest(_exact)?(?P<rank>\d)d"),
     "linear": re.compile(r"upsample_(bi|tri)?linear(?P<rank>\d)d"),
 }
+_PADDING = re.compile(r"pad|constant_pad_nd|(reflection|replication)_pad\dd")
 
 
 class Resampling(NamedTuple):
-    """One node's pooling or upsampling."""
+    """One node's pooling, upsampling or padding."""
 
     routine: str
     name: str  # of its operator
@@ -31,11 +33,18 @@ class Resampling(NamedTuple):
 
     def axes(self, cells: Shape, given: dict[str, Any]) -> list[Sampling] | None:
         """``given`` has the values of the arguments. Return None to leave the call to PyTorch."""
+        if self.routine == "pad":
+            return _padded(cells, _sides(given), self._border)
         axis = self._upsampled if "upsample" in self.name else _pooled
         found = [axis(size, _along(given, at)) for at, size in enumerate(cells)]
         factors = _factors(given) if self.routine == "nearest" else ()
         disagree = any(f and a.output != a.input * f for a, f in zip(found, factors, strict=False))
         return found if all(each.output > 0 for each in found) and not disagree else None
+
+    @property
+    def _border(self) -> str:
+        named = {"reflection": "reflect", "replication": "replicate", "constant": "constant"}
+        return str(self.given.get("mode") or named[self.name.partition("_")[0]])
 
     def _upsampled(self, size: int, given: dict[str, Any]) -> Sampling:
         factor = given["factor"]
@@ -48,6 +57,11 @@ class Resampling(NamedTuple):
 
 
 def read(node: Node) -> Resampling | None:
+    if _PADDING.fullmatch(operator_name(node)):
+        given = arguments(node)
+        is_spatial = len(_sides(given)) <= 2 * (example(node).dim() - 2) <= 6
+        is_usual = is_spatial and given.get("value") in (0, None)
+        return Resampling("pad", operator_name(node), given) if is_usual else None
     for routine, names in _ROUTINES.items():
         if match := names.fullmatch(operator_name(node)):
             found = Resampling(routine, operator_name(node), arguments(node))
@@ -89,6 +103,21 @@ def _pooled(size: int, given: dict[str, Any]) -> Sampling:
     output -= given["ceil_mode"] and (output - 1) * stride >= size + padding
     counts_padding = given.get("count_include_pad", False)
     return Sampling(size, output, kernel, stride, dilation, padding, counts_padding)
+
+
+def _sides(given: dict[str, Any]) -> Any:
+    return given["pad" if "pad" in given else "padding"]
+
+
+def _padded(cells: Shape, sides: Any, border: str) -> list[Sampling] | None:
+    """``sides`` starts at the last axis. PyTorch gets what it crops, or refuses as too long."""
+    every, found = [*sides, *[0] * 2 * len(cells)], list[Sampling]()
+    for size, before, after in zip(reversed(cells), every[::2], every[1::2], strict=False):
+        longest = {"reflect": size - 1, "circular": size}.get(border, inf)
+        if not (0 <= before <= longest and 0 <= after <= longest):
+            return None
+        found.insert(0, Sampling(size, before + size + after, padding=before, border=border))
+    return found
 
 
 def _ratio(a: int, b: int) -> float:

@@ -9,12 +9,13 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
+from convtune.backends.base import Launch
 from convtune.backends.cpu.compiled.launches import Kernel
 from convtune.core.problem import NHWC, Shape, dense_strides
 from convtune.torch.graph import unfused
 from convtune.torch.graph.chain import Chain
 from convtune.torch.graph.constants import Constants
-from convtune.torch.graph.nodes import example
+from convtune.torch.graph.nodes import example, is_on_cpu
 from convtune.torch.graph.run import Run, has_strides
 
 # Replaces the nodes in a nest by their values in the current call.
@@ -27,11 +28,18 @@ class Work(NamedTuple):
     copies: Any = None  # of operands. The kernels have only their addresses
 
 
+class _Bound(NamedTuple):
+    forms: Any  # of the inputs that the launches are for
+    launches: list[Launch]
+    work: Work
+
+
 class KernelStep(ABC):
     """Stands for some nodes and an activation. Any thread may use a step."""
 
     label: str  # its row in PyTorch's profiler
     absorbs_activation = True
+    reads_slices = False  # where they lie. Other steps need a dense copy
     overwrites: Node | None = None  # an operand whose memory the result may take
     dtype: torch.dtype | None = None  # of the result, if it is not the operands'
     name = "model"
@@ -48,8 +56,9 @@ class KernelStep(ABC):
     def replace(self, chain: Chain, weights: Constants, run: Node) -> None:
         nodes, graph = sorted({*self._earlier, *chain}), run.graph
         sources = list(dict.fromkeys(s for n in nodes for s in n.all_input_nodes if s not in nodes))
-        inputs = self._inputs = [node for node in sources if not weights.is_constant(node)]
-        self._constants = [(node, weights.value(node)) for node in sources if node not in inputs]
+        held = [node for node in sources if node.op == "get_attr" and weights.is_constant(node)]
+        inputs = self._inputs = [node for node in sources if node not in held]
+        self._constants = [(node, weights.attribute(node)) for node in held]
         self._calls = [(node, node.target, node.args, node.kwargs) for node in nodes]
         earlier = [node for node in nodes if node not in chain]
         chain.absorb_identities()
@@ -79,17 +88,31 @@ class KernelStep(ABC):
             return self._compute(run, inputs)
 
     def _compute(self, run: Run, inputs: tuple[Any, ...]) -> Tensor:
-        known = dict([*self._constants, *zip(self._inputs, inputs, strict=True)])
+        # PyTorch's results mostly come at the same addresses, so the last call's launches serve.
+        forms = None if run.observed else list(map(_form, inputs))
+        bound: _Bound | None = run.tapes.get(self)
+        if bound is None or bound.forms != forms:
+            known = dict([*self._constants, *zip(self._inputs, inputs, strict=True)])
+            if (bound := self._bind(run, known, forms)) is None:
+                run.flush()
+                return unfused.activate(self._in_pytorch(known), **self._activation)
+        for launch in bound.launches:
+            run.enqueue(launch, inputs, bound.work)
+        return bound.work.result
+
+    def _bind(self, run: Run, known: dict[Node, Any], forms: Any) -> _Bound | None:
         tensors = (value for value in known.values() if isinstance(value, Tensor))
-        is_plain = not run.observed and all(t.numel() and not t.is_neg() for t in tensors)
-        work = self._work(run, lambda nest: map_arg(nest, known.get)) if is_plain else None
-        if work is None:
-            run.flush()
-            return unfused.activate(self._in_pytorch(known), **self._activation)
+        if run.observed or not all(t.numel() and not t.is_neg() for t in tensors):
+            return None
+        queue, waiting = run.queue, len(run.queue.calls)
+        if (work := self._work(run, lambda nest: map_arg(nest, known.get))) is None:
+            return None
         dtype = str(work.result.dtype).removeprefix("torch.")
-        for kernel in work.kernels:
-            run.enqueue(kernel.bound(dtype, run.threads), inputs, work)
-        return work.result
+        bound = _Bound(forms, [kernel.bound(dtype, run.threads) for kernel in work.kernels], work)
+        has_copied = run.queue is not queue or len(queue.calls) > waiting
+        if self.buffer is not None and not has_copied:
+            run.tapes[self] = bound._replace(work=work._replace(copies=None))
+        return bound
 
     def _in_pytorch(self, known: dict[Node, Any]) -> Any:
         for node, target, *given in self._calls:
@@ -108,13 +131,18 @@ class KernelStep(ABC):
         return run.result_of(self, self.buffer, shape, strides, dtype)
 
 
+def _form(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    return value.data_ptr(), value.shape, value.stride(), value.is_neg()
+
+
 def is_channels_last(x: Tensor) -> bool:
     return x.dim() > 1 and has_strides(x, dense_strides(tuple(x.shape), NHWC))
 
 
 def are_float32(*nodes: Any) -> bool:
-    values = map(example, nodes)
-    return all(v is not None and v.dtype == torch.float32 and v.is_cpu for v in values)
+    return all(is_on_cpu(node) and example(node).dtype == torch.float32 for node in nodes)
 
 
 def address(tensor: Tensor | None) -> int:
