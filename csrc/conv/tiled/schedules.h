@@ -19,20 +19,11 @@ inline Index tile_spread(const Task& task) {
     return task.transposed() ? min<Index>(task.phases(), 8) : 1;
 }
 
-// A search finds a frozen filter in the cache, but a network must fetch it. A few positions do not
-// repay that for a large filter's spectra, which also take several times the filter's memory.
-inline bool repays_spectra(const Task& task) {
-    const bool is_large = task.filter_size() * Index(sizeof(Real)) > CACHES.core;
-    return !(task.frozen && task.channels_last && is_large) || volume(task.target_shape()) >= 64;
-}
-
 // Offers tiles around the size that fits a core's cache, with the whole filter and with panels.
 // Panels are packed anew for each tile, which is free where a thread has only one.
 PLANNING inline void offer_tiles(Offers& offers, Index tile, bool packs_cheaply = false) {
     constexpr Index ONE_PANEL = 1 << 13;  // elements of a filter
     const Task& task = offers.task;
-    const bool transforms = offers.method.note != nullptr;  // plain sums have no note
-    if (transforms && !offers.exhaustive && !repays_spectra(task)) return;
     const Index positions = volume(task.target_shape());
     for (Division division : offers.divisions) {
         const Index parts = division.position_parts;

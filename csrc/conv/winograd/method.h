@@ -71,6 +71,27 @@ PLANNING inline double likely_seconds(const Task& task, Cells cells) {
     return Tiled<Winograd>(plan, nullptr).seconds();
 }
 
+// A search finds a frozen filter in the cache, but a network must fetch it. A few positions do not
+// repay that for a large filter's spectra, which also take several times the filter's memory.
+inline bool repays_spectra(const Task& task) {
+    const bool is_large = task.filter_size() * Index(sizeof(Real)) > CACHES.core;
+    return !is_large || volume(task.target_shape()) >= 64;
+}
+
+// For the same reason, each thread should fetch only its own filters' spectra, unless transforming
+// every square itself would take longer. A square takes about as long as two filters.
+inline bool divides_well(const Offers& offers, Division own, Cells cells) {
+    const double squares = 1.0 * volume(offers.task.target_shape()) / (cells[2] * cells[3]);
+    auto burden = [&](Division each) {
+        return 1.0 * offers.task.target_channels() / each.channel_parts +
+               2 * squares / each.position_parts;
+    };
+    return offers.task.groups > 1 ||
+           std::none_of(offers.divisions.begin(), offers.divisions.end(), [&](Division other) {
+               return other.channel_parts > own.channel_parts && burden(other) < burden(own);
+           });
+}
+
 PLANNING inline void offer(Offers& offers, Cells cells) {
     const Task& task = offers.task;
     // The transforms must be small beside the products that they save.
@@ -82,7 +103,11 @@ PLANNING inline void offer(Offers& offers, Cells cells) {
         if (std::isinf(own) || own > 1.25 * likely_seconds(task, {1, 1, side, side})) return;
     }
     const Index tile = fitting_tile(task, cells);
-    offer_tiles(offers, task.frozen && task.channels_last ? tile * 3 / 4 : tile);
+    if (!task.frozen || !task.channels_last) return offer_tiles(offers, tile);
+    const Index own = tile * 3 / 4;
+    for (Division division : offers.divisions)
+        if (offers.exhaustive || (repays_spectra(task) && divides_well(offers, division, cells)))
+            offers.add_tiles(division, {own, own / 2, own * 2}, {own / 4, own * 4});
 }
 
 // Along an axis with one cell, the taps are summed plainly.

@@ -165,3 +165,11 @@ def test_a_frozen_filter_for_few_positions_gets_the_small_squares(side, squares)
     offered = backends.host().candidates(posed._replace(frozen=True), "normal", 2**40)
     methods = {candidate.name.partition(",")[0] for candidate in offered}
     assert max(method for method in methods if "winograd" in method) == squares
+
+
+@pytest.mark.parametrize(("filters", "divisions"), [(128, {"1x2"}), (20, {"2x1"})])
+def test_threads_divide_a_frozen_filter_that_outweighs_the_squares(filters, divisions):
+    posed = problem("forward", (1, 128, 14, 14), (filters, 128, 3, 3), "float32", "NHWC", 1)
+    offered = backends.host(2).candidates(posed._replace(frozen=True), "normal", 2**40)
+    names = [candidate.name for candidate in offered if "native:winograd4" in candidate.name]
+    assert {name.partition("threads=")[2][:3] for name in names} == divisions
