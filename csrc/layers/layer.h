@@ -6,12 +6,13 @@
 #include "base/plan.h"
 
 enum class Routine {
-    MAP, TRANSPOSE, GROUP_NORM, LAYER_NORM, MEAN, NORM, MAXIMUM, AVERAGE, NEAREST, LINEAR, PAD,
+    MAP, TRANSPOSE, GROUP_NORM, LAYER_NORM, MEAN, SUM, NORM, MAXIMUM, AVERAGE, NEAREST, LINEAR, PAD,
     BATCH_NORM, INDEXED_MAXIMUM, MASKED_RELU6, MASKED_NORM_GRADIENT
 };
 constexpr const char* ROUTINE_NAMES[] = {
-    "map", "transpose", "group_norm", "layer_norm", "mean", "norm", "maximum", "average", "nearest",
-    "linear", "pad", "batch_norm", "indexed_maximum", "masked_relu6", "masked_norm_gradient"};
+    "map", "transpose", "group_norm", "layer_norm", "mean", "sum", "norm", "maximum", "average",
+    "nearest", "linear", "pad", "batch_norm", "indexed_maximum", "masked_relu6",
+    "masked_norm_gradient"};
 
 // What padding is filled with.
 enum class Border { ZEROS, REFLECT, REPLICATE, CIRCULAR };

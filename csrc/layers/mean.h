@@ -1,12 +1,41 @@
-// Each channel's mean over a sample's positions, or its Euclidean norm. Short runs of rows are
+// Each channel's mean, sum or Euclidean norm over a sample's positions. Short runs of rows are
 // summed in registers, and their sums in double precision.
 #pragma once
 
 #include "layers/rows.h"
 
+constexpr Index SHORT_RUN = 16;  // terms
+
+template <bool Norm>
+INLINE Real reduced(const Layer& layer, double sum) {
+    if (Norm) return __builtin_sqrt(sum);
+    return sum * (layer.routine == Routine::MEAN ? 1.0 / layer.positions : 1);
+}
+
+// With one channel, the vectors run along the positions.
+template <bool Norm>
+void along_positions(const Layer& layer) {
+    const Index size = layer.positions;
+    share_rows(layer, layer.samples, size, [&](Range own) {
+        for (Index sample = own.first; sample < own.first + own.count; sample++) {
+            const Real* x = (const Real*)layer.x + sample * size;
+            double total = 0;
+            for (Index first = 0; first < size; first += SHORT_RUN * LANES) {
+                Vector sum{};
+                each_column(min(SHORT_RUN * LANES, size - first), [&](Index at, Index lanes) {
+                    const Vector value = load(x + first + at, lanes);
+                    sum += Norm ? value * value : value;
+                });
+                total += sum_of_lanes(sum);
+            }
+            ((Real*)layer.y)[sample] = reduced<Norm>(layer, total);
+        }
+    });
+}
+
 template <bool Norm>
 void over_positions(const Layer& layer, Arena& arena) {
-    constexpr Index RUN = 16;
+    if (layer.channels == 1) return arena.memory ? along_positions<Norm>(layer) : void();
     const Slices slices(layer);
     const Index channels = layer.channels, width = round_up(channels, LINE);
     double* const totals = arena.take<double>(width, slices.count);
@@ -14,7 +43,7 @@ void over_positions(const Layer& layer, Arena& arena) {
     slices.share_out(layer, [&](Index slice) {
         double* own = totals + slice * width;
         std::fill_n(own, width, 0);
-        slices.each_block(slice, RUN, [&](Index offset, Index rows) INLINED {
+        slices.each_block(slice, SHORT_RUN, [&](Index offset, Index rows) INLINED {
             each_wide_column(channels, [&](auto vectors, Index at, Index lanes) INLINED {
                 constexpr int N = vectors;
                 Vector sums[N] = {};
@@ -28,12 +57,13 @@ void over_positions(const Layer& layer, Arena& arena) {
             });
         });
     });
-    const double share = 1.0 / layer.positions;
-    for (Index sample = 0; sample < layer.samples; sample++) {
-        double* sums = totals + sample * slices.each * width;
-        for (Index slice = 1; slice < slices.each; slice++)
-            for (Index c = 0; c < channels; c++) sums[c] += sums[slice * width + c];
-        Real* y = (Real*)layer.y + sample * channels;
-        for (Index c = 0; c < channels; c++) y[c] = Norm ? __builtin_sqrt(sums[c]) : sums[c] * share;
-    }
+    share_rows(layer, layer.samples, channels, [&](Range own) {
+        for (Index sample = own.first; sample < own.first + own.count; sample++) {
+            double* sums = totals + sample * slices.each * width;
+            for (Index slice = 1; slice < slices.each; slice++)
+                for (Index c = 0; c < channels; c++) sums[c] += sums[slice * width + c];
+            Real* y = (Real*)layer.y + sample * channels;
+            for (Index c = 0; c < channels; c++) y[c] = reduced<Norm>(layer, sums[c]);
+        }
+    });
 }

@@ -18,7 +18,8 @@ inline Index run_layer(const Layer& layer, char* workspace) {
     Arena arena{workspace};
     if (layer.routine == Routine::GROUP_NORM) GroupNorm(layer, arena).run();
 #ifdef FLOAT32
-    if (layer.routine == Routine::MEAN) over_positions<false>(layer, arena);
+    if (layer.routine == Routine::MEAN || layer.routine == Routine::SUM)
+        over_positions<false>(layer, arena);
     if (layer.routine == Routine::NORM) over_positions<true>(layer, arena);
     if (layer.routine == Routine::INDEXED_MAXIMUM) indexed_maximum(layer, arena);
     if (!workspace) return arena.used;

@@ -4,33 +4,34 @@
 #include "base/transfer.h"
 #include "layers/rows.h"
 
-// Copies whole vectors of an image's few channels. Each lane picks its position from every channel,
+template <Index Channels, Index Which, Index... Lane>
+INLINE Vector interleaved(const Real* x, Index plane, std::integer_sequence<Index, Lane...>) {
+    constexpr Words POSITION{(Which * LANES + Lane) / Channels...};
+    constexpr Words CHANNEL{(Which * LANES + Lane) % Channels...};
+    Vector value = permuted(load(x), POSITION);
+    UNROLL for (unsigned c = 1; c < Channels; c++)
+        value = CHANNEL == c ? permuted(load(x + c * plane), POSITION) : value;
+    return value;
+}
+
+// Copies LANES positions of a few channels. Each lane of y picks its position from every channel,
 // and keeps that of its own.
-template <int Channels>
-INLINE void interleave_channels(const Real* x, Index plane, Real* y, Index rows) {
-    Words position[Channels], channel[Channels];
-    for (Index at = 0; at < Channels * LANES; at++) {
-        position[at / LANES][at % LANES] = at / Channels;
-        channel[at / LANES][at % LANES] = at % Channels;
-    }
-    for (const Real* end = x + rows; x < end; x += LANES)
-        UNROLL for (int v = 0; v < Channels; v++, y += LANES) {
-            Vector value = permuted(load(x), position[v]);
-            UNROLL for (int c = 1; c < Channels; c++)
-                value = channel[v] == c ? permuted(load(x + c * plane), position[v]) : value;
-            store(y, value);
-        }
+template <Index Channels, Index Which = 0>
+INLINE void interleave_channels(const Real* x, Index plane, Real* y) {
+    store(y + Which * LANES, interleaved<Channels, Which>(x, plane, EACH_LANE));
+    if constexpr (Which + 1 < Channels) interleave_channels<Channels, Which + 1>(x, plane, y);
 }
 
 // Copies some positions of one sample. `x` and `y` are at the first of them.
 inline void transpose_rows(const Layer& layer, const Real* x, Real* y, Index rows) {
     const Index channels = layer.channels, whole = channels / LANES * LANES;
-    if (const Index most = rows / LANES * LANES; channels >= 2 && channels <= 4) {
-        with_constant<2, 4>(channels, [&](auto few) INLINED {
-            interleave_channels<few.value>(x, layer.positions, y, most);
+    if (channels >= 2 && channels <= 4 && rows >= LANES)
+        return with_constant<2, 4>(channels, [&](auto few) INLINED {
+            for (Index row = 0; row < rows; row += LANES) {
+                const Index at = min(row, rows - LANES);  // the last may overlap the one before
+                interleave_channels<few.value>(x + at, layer.positions, y + at * channels);
+            }
         });
-        x += most, y += most * channels, rows -= most;
-    }
     // A last, partial vector spills into the next rows. So it goes first, and omits the last rows.
     const Index spilling = whole < channels ? max<Index>(0, rows - LANES / channels - 1) : 0;
     auto copy = [&](Index first, Index lanes, Index count) {

@@ -1,5 +1,6 @@
 """What lies between convolutions runs in convtune's kernels, and gives PyTorch's results."""
 
+import itertools
 import random
 
 import pytest
@@ -20,7 +21,7 @@ CHANNELS = 43  # some wide columns, a whole vector and a partial one
 # PyTorch's operators that only describe memory, or that restore the order of an output.
 PLUMBING = ("empty", "view", "as_strided", "permute", "transpose", "reshape", "flatten", "lift")
 PLUMBING += ("copy", "contiguous", "clone", "unsqueeze", "expand", "alias", "to", "detach")
-PLUMBING += ("slice", "narrow", "select", "split", "chunk", "movedim")
+PLUMBING += ("slice", "narrow", "select", "split", "chunk", "movedim", "sym_size")
 
 
 @pytest.fixture(autouse=True)
@@ -91,7 +92,29 @@ def padded(m, y):
     return [F.pad(y, sides, mode) for mode in modes for sides in ((3, 1, 0, 2), (0, 6, 5, 4))]
 
 
+def reduced(m, y):
+    rows = y.permute(0, 2, 3, 1)
+    norm = torch.linalg.vector_norm(y, dim=(-1, -2)) + y.mean(1).sum((1, 2))[:, None]
+    return [
+        y.mean(2),
+        y.sum((0, 2, 3), keepdim=True),
+        rows.mean(2),
+        rows.sum((2, 1)),
+        norm,
+        y * y**2,
+    ]
+
+
+def shuffled(m, y):
+    def shuffle(x, groups):
+        parts = x.view(x.shape[0], groups, -1, *x.shape[2:])
+        return parts.transpose(1, 2).contiguous().view(x.shape)
+
+    return [shuffle(torch.cat([y, m.other(y), *[y] * more], 1), 2 + more) for more in range(4)]
+
+
 FUNCTIONS = pooled, upsampled, concatenated, gated, linear, sliced, broadcast, summed, padded
+FUNCTIONS += reduced, shuffled
 
 
 def model_of(function):
@@ -316,3 +339,30 @@ def test_a_large_constant_is_not_kept():
     model = model_of(lambda m, y: [y.sum() * torch.full((2000, 2000), 2.0).cumsum(0)])
     x = torch.randn(1, 3, 4, 4)
     assert "cumsum" in computed_by_pytorch(ctt.optimize(model, x), x)
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 20, 21), (1, 3, 1, 400), (3, 3, 200, 1)])
+def test_reductions_over_any_axes(shape):
+    every = [axes for count in (1, 2, 3) for axes in itertools.combinations(range(4), count)]
+    functions = torch.mean, torch.sum, torch.linalg.vector_norm
+
+    def forward(m, y):
+        sources = y, y.transpose(0, 2), y[:, 1:]
+        cases = itertools.product(sources, functions, every)
+        return [f(x, dim=axes, keepdim=len(axes) == 2) for x, f, axes in cases]
+
+    model, x = model_of(forward), torch.randn(shape) + 1
+    for found, exact in zip(ctt.optimize(model, x)(x), expected_of(model, x), strict=True):
+        torch.testing.assert_close(found.double(), exact, rtol=0, atol=2e-6 * exact.abs().max())
+
+
+def test_large_copies_to_channels_first_order():
+    def forward(m, y):
+        flat = m.other(y).flatten(1)
+        return [y, y.softmax(1), y.mT.contiguous().sin(), m.norm(flat.view(-1, CHANNELS))]
+
+    model = model_of(forward)
+    fast = ctt.optimize(model, torch.randn(2, 3, 19, 23))
+    xs = torch.randn(4, 2, 3, 19, 23)
+    for x, results in zip(xs, [fast(x) for x in xs], strict=True):
+        torch.testing.assert_close(results, model(x), rtol=1e-4, atol=1e-5, check_stride=True)

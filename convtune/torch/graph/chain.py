@@ -19,7 +19,7 @@ _ACTIVATIONS: list[tuple[str, str, dict[str, Any]]] = [
     ("clamp", "relu", {"min": 0, "max": None}),
     ("clamp_min", "relu", {"min": 0}),
 ]
-RESHAPING = ("view", "_unsafe_view", "reshape", "flatten", "squeeze", "unsqueeze")
+RESHAPING = ("view", "_unsafe_view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze")
 VIEWS = ("permute", "transpose", "t", "contiguous", *RESHAPING)  # some of them may copy
 # These change no value if their result has the shape, dtype and device of their argument.
 _CONVERTING = ("to", "_to_copy", "type_as", "contiguous", "clone", "alias", "detach", "slice")

@@ -11,9 +11,10 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from convtune.core.problem import Shape
-from convtune.interop import torch_internals
+from convtune.interop import tensors, torch_internals
 from convtune.torch.graph.between import sampling
-from convtune.torch.graph.nodes import arguments, example, has_tag, operator_name
+from convtune.torch.graph.nodes import arguments, example, has_tag, is_on_cpu, operator_name
+from convtune.torch.graph.run import Run
 
 # Most operators take any strides. Internal ones may assume what their caller had arranged.
 _INTERNAL = re.compile("_|native_|mkldnn_|cudnn_|miopen_")
@@ -22,15 +23,16 @@ _ANY_STRIDES = re.compile(
     "|native_layer_norm"
 )
 _READ_STRIDES = re.compile("view(_as_complex)?|sym_stride|sym_storage_offset|is_contiguous|set_")
+_MANY_ELEMENTS = 2**14  # PyTorch copies fewer before a launch is ready
 
 
-def protect(graph: Graph, reordered: set[Node]) -> None:
+def protect(graph: Graph, run: Node, reordered: set[Node]) -> None:
     """Restore PyTorch's order for outputs, and for each operator that depends on strides.
 
     ``reordered`` are the nodes whose strides may differ from those that were traced.
     """
     for origin in _shared_by_outputs(graph):
-        _restore(graph, origin, [user for user in origin.users if "step" not in user.meta])
+        _restore(run, origin, [user for user in origin.users if "step" not in user.meta])
     # These read a whole storage, so no tensor of such a graph may have another order.
     strict = any(operator_name(node).startswith("as_strided") for node in graph.nodes)
     for node in list(graph.nodes):
@@ -38,10 +40,12 @@ def protect(graph: Graph, reordered: set[Node]) -> None:
         if not sources or "step" in node.meta or node.target is in_order:
             continue
         if not (strict or _depends_on_strides(node)):
+            if _makes_contiguous(node):
+                _restore(run, sources[0], [node], tuple(range(example(node).dim())))
             reordered.add(node)
             continue
         for source in sources:
-            _restore(graph, source, [node])
+            _restore(run, source, [node])
 
 
 def remove_views(graph: Graph) -> None:
@@ -89,6 +93,12 @@ def _depends_on_strides(node: Node) -> bool:
     return bool(reads_strides) or refuses or sampling.is_ambiguous(node) or _loses_accuracy(node)
 
 
+def _makes_contiguous(node: Node) -> bool:
+    """Tell whether an operator begins with a copy, which ``in_order`` makes faster."""
+    name = operator_name(node).removeprefix("_").removeprefix("log_")
+    return is_on_cpu(node) and (name == "softmax" or (name == "contiguous" and not node.kwargs))
+
+
 def _loses_accuracy(node: Node) -> bool:
     """Tell whether an operator's channels-last kernel sums over positions less accurately."""
     name, given = operator_name(node), arguments(node)
@@ -97,11 +107,11 @@ def _loses_accuracy(node: Node) -> bool:
     return name == "group_norm" or ("batch_norm" in name and bool(given.get("training")))
 
 
-def _restore(graph: Graph, source: Node, users: list[Node]) -> None:
+def _restore(run: Node, source: Node, users: list[Node], order: Shape = ()) -> None:
     if (value := example(source)) is None or value.layout != torch.strided:
         return
-    with graph.inserting_before(min(users)):
-        restored = graph.call_function(in_order, (source, order_of(value)))
+    with run.graph.inserting_before(min(users)):
+        restored = run.graph.call_function(in_order, (run, source, order or order_of(value)))
     restored.meta["val"] = value
     for user in users:
         user.replace_input_with(source, restored)
@@ -119,15 +129,24 @@ def order_of(value: Tensor) -> Shape:
     return tuple(next((o for o in usual if [a for a in o if a in long] == long), order))
 
 
-def in_order(tensor: Tensor, order: Shape) -> Tensor:
+def in_order(run: Run, tensor: Tensor, order: Shape) -> Tensor:
     """Return a dense tensor whose axes lie in memory in this order, copied only if it must be."""
     # A subclass may have symbolic sizes, and under vmap the strides are not the memory's.
     has_sizes = type(tensor) is Tensor and not torch_internals.transform_is_active()
     if has_sizes and tensor.stride() == _strides(tensor.shape, order):
         return tensor
+    if has_sizes and (copy := _transposed(run, tensor, order)) is not None:
+        run.flush()
+        return copy
     dense = tensor.permute(order).contiguous()
     dense = dense.view(-1).view(dense.shape)  # this sets the strides of axes of size 1
     return dense.permute([order.index(axis) for axis in range(len(order))])
+
+
+def _transposed(run: Run, tensor: Tensor, order: Shape) -> Tensor | None:
+    is_plain = not (run.observed or tensor.requires_grad) and tensor.numel() >= _MANY_ELEMENTS
+    on_cpu = tensor.is_cpu and tensors.gpu_index(tensor) is None
+    return run.transposed(tensor, _strides(tensor.shape, order)) if is_plain and on_cpu else None
 
 
 @functools.lru_cache(256)

@@ -44,7 +44,7 @@ class Program:
         queueing.skip_copies(graph)
         between.copy_slices(graph, weights, run)
         reordered = {node for node in graph.nodes if "step" in node.meta}
-        layout.protect(graph, reordered.union(() if filters is None else inputs))
+        layout.protect(graph, run, reordered.union(() if filters is None else inputs))
         buffers.work_in_place(graph)
         self._sizes = buffers.assign_buffers(graph)
         queueing.arrange(graph, run)

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from convtune.core.problem import NCHW, dense_strides
 from convtune.interop import tensors, torch_internals
 from convtune.torch.graph.chain import VIEWS
 from convtune.torch.graph.nodes import SIZES, example, is_slice, operator_name
@@ -30,7 +31,8 @@ def _only_steps_read(node: Node) -> bool:
 
 def _takes_any_strides(node: Node) -> bool:
     """A view as another dtype needs a dense last axis."""
-    return operator_name(node) in VIEWS and example(node).dtype == example(node.args[0]).dtype
+    is_view = operator_name(node) in VIEWS and example(node).dtype == example(node.args[0]).dtype
+    return is_view or is_slice(node)
 
 
 def arrange(graph: Graph, run: Node) -> None:
@@ -69,17 +71,16 @@ def _is_arithmetic(node: Node) -> bool:
 
 
 class _View:
-    """An operator that gives a view if it can. If it must copy, the queue has to run first."""
+    """An operator that gives a view if it can. If it must copy, that has to wait its turn."""
 
     def __init__(self, operator: Any) -> None:
-        self._operator, self._copies = operator, False  # as it did last time
+        self._operator, self._copies = operator, False  # as it once had to
 
     def of(self, run: Run, x: Tensor, *options: Any) -> Tensor:
-        if flushes := self._copies:
-            run.flush()
+        if self._copies and not run.observed:
+            x = run.dense(x, dense_strides(tuple(x.shape), NCHW))
         y: Tensor = self._operator(x, *options)
-        copies = self._copies = not torch_internals.aliases(x, y)
-        if copies and not flushes:
-            run.flush()
-            y = self._operator(x, *options)
-        return y
+        if run.observed or torch_internals.aliases(x, y):
+            return y
+        self._copies = True
+        return self.of(run, x, *options)

@@ -23,11 +23,13 @@ from convtune.backends.device import Array
 from convtune.core import heap
 from convtune.core.problem import Shape
 from convtune.interop import torch_internals
+from convtune.torch.graph.strided import as_transposition
 from convtune.torch.kernel import TensorPlan
 from convtune.tuning.select.selection import Selection
 
 _WORTH_TRIMMING = 2**23  # bytes
 _BUILDS = {torch.float32: "float32", torch.int8: "int8", torch.uint8: "int8"}  # that transpose
+_FEW_ROWS = 4  # with fewer, a transposition's vectors are so empty that PyTorch is quicker
 
 
 class Prepared(NamedTuple):
@@ -110,15 +112,24 @@ class Run:
         is_aligned = alignment == 1 or tensor.data_ptr() % alignment == 0
         if is_aligned and has_strides(tensor, strides):
             return tensor
-        copy = tensor.new_empty_strided(tensor.shape, strides)
-        if alignment == 1 and _can_transpose(tensor, strides):
-            rows = rows_of(tensor)
-            kernel = Kernel("transpose", *rows, copy.data_ptr(), rows[2], tensor.data_ptr())
-            self.enqueue(kernel.bound(_BUILDS[tensor.dtype], self.threads), tensor, copy)
-            return copy
         if alignment == 1:
+            if (copy := self.transposed(tensor, strides)) is not None:
+                return copy
             self.flush()
-        return copy.copy_(tensor)
+        return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+
+    def transposed(self, tensor: Tensor, strides: Shape) -> Tensor | None:
+        """Queue a CPU tensor's copy with dense strides, if the compiled kernel can make it."""
+        build = _BUILDS.get(tensor.dtype)
+        if not (build and tensor.numel() and launches.has_layers(build)) or tensor.is_neg():
+            return None
+        rows = as_transposition(tensor.shape, tensor.stride(), strides)
+        if rows is None or rows[1] < _FEW_ROWS:
+            return None
+        copy = tensor.new_empty_strided(tensor.shape, strides)
+        kernel = Kernel("transpose", *rows, copy.data_ptr(), rows[2], tensor.data_ptr())
+        self.enqueue(kernel.bound(build, self.threads), tensor, copy)
+        return copy
 
     def begin(self, conditions: tuple[Any, ...], observed: bool) -> None:
         self.is_profiled = torch_internals.is_profiling()
@@ -156,18 +167,6 @@ def rows_of(x: Tensor) -> tuple[int, int, int]:
     """Return a tensor's samples, the positions of each, and its channels."""
     samples, channels, *cells = x.shape
     return samples, prod(cells), channels
-
-
-def _can_transpose(tensor: Tensor, strides: Shape) -> bool:
-    """Tell whether the compiled kernel can make a copy: from channels-first to channels-last."""
-    is_plain = tensor.dtype in _BUILDS and tensor.is_contiguous() and not tensor.is_neg()
-    is_last = (
-        tensor.numel() > 0
-        and len(strides) > 2
-        and strides[1] == 1
-        and strides[-1] == tensor.shape[1]
-    )
-    return is_plain and is_last and launches.has_layers(_BUILDS[tensor.dtype])
 
 
 def _memory(size: int) -> Array:

@@ -10,13 +10,14 @@ import torch
 from torch.fx import Graph, Node
 
 from convtune.backends.cpu.compiled import launches
-from convtune.torch.graph.between import arithmetic, norms, pieces
+from convtune.torch.graph.between import arithmetic, norms, pieces, shuffle
 from convtune.torch.graph.between.step import are_float32
 from convtune.torch.graph.chain import VIEWS, Chain, with_result
 from convtune.torch.graph.constants import Constants
 from convtune.torch.graph.nodes import (
     arguments,
     example,
+    example_size,
     is_alike,
     is_on_cpu,
     is_slice,
@@ -25,25 +26,30 @@ from convtune.torch.graph.nodes import (
 )
 
 aten = torch.ops.aten
-# The first of these absorb the activations that follow them, so the last gets only the others.
-_ROUNDS = (norms.read, pieces.read, arithmetic.read), (arithmetic.read_activation,)
 _SHORT_SUMS = 2, 3, 4  # terms
+_WORTH_A_STEP = 2**18  # bytes of arithmetic on what PyTorch has just computed
 
 
 def fuse(graph: Graph, weights: Constants, run: Node) -> None:
     """Replace the nodes that have a kernel, and that read what a step has made."""
+
+    def replace(node: Node, *readers: Any) -> None:
+        chain = with_result(node) if operator_name(node) and node.users else None
+        if chain and _has_kernels(chain[-1]):
+            steps = filter(None, (read(chain, weights) for read in readers))
+            if step := next(steps, None):
+                step.replace(chain, weights, run)
+
     for node in _after_steps(graph):
         if node.target is aten.sum.dim_IntList and _has_kernels(node):
             _spell_out_sum(node)
-    for readers in _ROUNDS:
-        # From the end, so that a step takes in what it reads before that becomes a step too.
-        for node in reversed(_after_steps(graph)):
-            chain = with_result(node) if operator_name(node) and node.users else None
-            if chain and _has_kernels(chain[-1]):
-                for read in readers:
-                    if step := read(chain, weights):
-                        step.replace(chain, weights, run)
-                        break
+    # From the end, so that a step takes in what it reads before that becomes a step too.
+    for node in reversed(_after_steps(graph)):
+        replace(node, norms.read, pieces.read, shuffle.read)
+    for node in _after_steps(graph):
+        reads_step = any("step" in _viewed(source)[0].meta for source in node.all_input_nodes)
+        if is_on_cpu(node) and (reads_step or example_size(node) >= _WORTH_A_STEP):
+            replace(node, arithmetic.read)
 
 
 def copy_slices(graph: Graph, weights: Constants, run: Node) -> None:
@@ -51,7 +57,14 @@ def copy_slices(graph: Graph, weights: Constants, run: Node) -> None:
     for node in list(graph.nodes):
         steps = {user: user.meta["step"] for user in node.users if "step" in user.meta}
         readers = [user for user in steps if not getattr(steps[user], "reads_slices", False)]
-        if readers and are_float32(node) and _has_kernels(node) and _is_slice_of_step(node):
+        origin, is_cut = _viewed(node)
+        if (
+            readers
+            and is_cut
+            and "step" in origin.meta
+            and are_float32(node)
+            and _has_kernels(node)
+        ):
             with graph.inserting_before(min(readers)):
                 copy = _call(aten.clone.default, node, like=node)
             for reader in readers:
@@ -90,12 +103,13 @@ def _call(operator: Any, *args: Any, like: Node) -> Node:
     return node
 
 
-def _is_slice_of_step(node: Any) -> bool:
+def _viewed(node: Any) -> tuple[Node, bool]:
+    """Return the node of which this is a view, and whether the view leaves some of it out."""
     is_cut = False
     while is_slice(node) or operator_name(node) in VIEWS:
         is_cut |= is_slice(node) and not is_alike(node, node.args[0])
         node = node.args[0]
-    return is_cut and "step" in node.meta
+    return node, is_cut
 
 
 def _after_steps(graph: Graph) -> list[Node]:

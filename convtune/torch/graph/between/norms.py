@@ -1,4 +1,4 @@
-"""Group norm, instance norm, layer norm, and the mean or the norm over positions.
+"""Group norm, instance norm, layer norm, and means, sums and norms over some axes.
 
 PyTorch's channels-last group norm computes a variance as a difference of large numbers, and loses
 it on nearly uniform images. Its accurate kernel needs a copy to channels-first and another back.
@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from convtune.backends.cpu.compiled.launches import Kernel
-from convtune.core.problem import NCHW, dense_strides
+from convtune.core.problem import NCHW, Shape, dense_strides
 from convtune.torch.graph.between.step import (
     KernelStep,
     Values,
@@ -25,6 +25,7 @@ from convtune.torch.graph.chain import Chain
 from convtune.torch.graph.constants import Constants
 from convtune.torch.graph.nodes import arguments, example, is_alike, nodes_in, operator_name
 from convtune.torch.graph.run import Run, rows_of
+from convtune.torch.graph.strided import as_reduction
 
 _LONGEST_ROW = 16384  # of a layer norm, whose sums are in single precision
 
@@ -43,14 +44,13 @@ def read(chain: Chain, weights: Constants) -> KernelStep | None:
         return None
     if name in ("layer_norm", "native_layer_norm") and len(given["normalized_shape"]) == 1:
         return _LayerNorm(given, 1)
-    is_reduction = name == "mean" or (name == "linalg_vector_norm" and given["ord"] == 2)
-    if is_reduction and len(shape) > 2 and not nodes_in(axes := given.get("dim") or ()):
-        kept = sorted(set(range(len(shape))) - {axis % len(shape) for axis in axes})
-        if kept in ([0, 1], [0, len(shape) - 1]):
-            return _OverPositions(name.rpartition("_")[2], x, kept[1], given["keepdim"])
+    is_reduction = name in ("mean", "sum") or (name == "linalg_vector_norm" and given["ord"] == 2)
+    if is_reduction and shape and (axes := given.get("dim")) and not nodes_in(axes):
+        reduced = tuple(axis % len(shape) for axis in axes)
+        return _Reduction(name.rpartition("_")[2], x, reduced, given["keepdim"])
     if re.fullmatch(r"_?adaptive_avg_pool\dd", name):
         is_global = list(given["output_size"]) == [1] * (len(shape) - 2)
-        return _OverPositions("mean", x, 1, True) if is_global else None
+        return _Reduction("mean", x, tuple(range(2, len(shape))), True) if is_global else None
     return None
 
 
@@ -94,30 +94,28 @@ class _LayerNorm(_Norm):
         return self._normalized(run, values, y, (1, x.shape[:-1].numel(), x.shape[-1]))
 
 
-class _OverPositions(KernelStep):
+class _Reduction(KernelStep):
     absorbs_activation = False
 
-    def __init__(self, routine: str, x: Node, channel_axis: int, keeps_axes: bool) -> None:
+    def __init__(self, routine: str, x: Node, axes: Shape, keeps_axes: bool) -> None:
         super().__init__()
-        self.label, self._x = routine, x
-        self._channel_axis, self._keeps_axes = channel_axis, keeps_axes
+        self.label, self._x, self._axes, self._keeps_axes = routine, x, axes, keeps_axes
 
     def _work(self, run: Run, values: Values) -> Work | None:
-        x = values(self._x).movedim(self._channel_axis, 1)
-        if not is_channels_last(x):
+        x = values(self._x)
+        if (found := as_reduction((x.shape, x.stride()), self._axes)) is None:
             return None
-        (samples, channels), ones = x.shape[:2], (1,) * (x.dim() - 2) * self._keeps_axes
-        if self._channel_axis == 1:
-            y = self._result(run, x, (samples, channels, *ones))
-        else:
-            shape = samples, *ones, channels
-            y = self._result(run, x, shape, dense_strides(shape, NCHW))
-        return Work(y, [Kernel(self.label, *rows_of(x), y.data_ptr(), channels, x.data_ptr())])
+        strides, rows = found
+        left = [axis for axis in range(x.dim()) if self._keeps_axes or axis not in self._axes]
+        shape = [1 if axis in self._axes else x.shape[axis] for axis in left]
+        y = self._result(run, x, shape, tuple(strides[axis] for axis in left))
+        return Work(y, [Kernel(self.label, *rows, y.data_ptr(), rows[2], x.data_ptr())])
 
     def _in_pytorch(self, known: dict[Node, Any]) -> Any:
-        if self.label == "norm":  # PyTorch sums accurately only along the innermost axes
-            x, axis = known[self._x], self._channel_axis
-            known[self._x] = x.movedim(axis, 1).contiguous().movedim(1, axis)
+        if self.label == "norm":  # PyTorch sums squares accurately only along the innermost axes
+            last = tuple(range(-len(self._axes), 0))
+            x = known[self._x].movedim(self._axes, last)
+            known[self._x] = x.contiguous().movedim(last, self._axes)
         return super()._in_pytorch(known)
 
 
