@@ -13,7 +13,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 from math import prod
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -176,7 +176,8 @@ class _BatchNorm(Function):
         # What PyTorch saves, in its order: a checkpoint's two runs may not both come here.
         ctx.save_for_backward(x, *running, weight, mean, inverse)
         ctx.set_materialize_grads(False)
-        ctx.convtune_bias = bias
+        if not torch_internals.packs_saved_tensors():  # reading those would rerun a checkpoint
+            ctx.convtune_bias, ctx.convtune_states = bias, _states(x, weight, bias)
         return y
 
     @staticmethod
@@ -201,8 +202,15 @@ def _hardtanh(y: Tensor, min_val: Any, max_val: Any, inplace: Any = False) -> Te
         x, _, _, weight, *statistics = norm.saved_tensors
     except RuntimeError:  # they have been changed or freed, which only a backward pass may report
         return None
-    inputs = y, x, weight, norm.convtune_bias, statistics
-    return torch_internals.direct_apply(_Relu6)(*inputs) if x.shape == y.shape else None
+    inputs = x, weight, norm.convtune_bias
+    if x.shape != y.shape or _states(*inputs) != norm.convtune_states:
+        return None
+    return cast(Tensor, torch_internals.direct_apply(_Relu6)(y, *inputs, statistics))
+
+
+def _states(*inputs: Tensor | None) -> list[tuple[bool, int]]:
+    """Return what decides where these tensors' gradients go."""
+    return [(t.requires_grad, torch_internals.version(t)) for t in inputs if t is not None]
 
 
 class _Relu6(Function):

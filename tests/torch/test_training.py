@@ -332,7 +332,27 @@ def meanwhile(action):
     return use
 
 
+def after_a_checkpoint(layer, x):
+    y = layer[1](checkpoint(layer[0], x, use_reentrant=False))
+    return torch.autograd.grad(y.square().sum(), x), list(layer.buffers())
+
+
+def with_a_bias_that_changes(layer, x):
+    bias = layer[0].bias * 1
+    y = torch.func.functional_call(layer[0], {"bias": bias}, x)
+    bias *= 3
+    return torch.autograd.grad(layer[1](y).sum(), layer[0].bias)
+
+
+def frozen_meanwhile(layer, x):
+    y = layer[0](x)
+    z = layer.requires_grad_(False)[1](y)
+    return torch.autograd.grad(z.sum(), list(layer.requires_grad_().parameters()))
+
+
 USES = {
+    **{u.__name__: (u, False) for u in (after_a_checkpoint, with_a_bias_that_changes)},
+    "frozen meanwhile": (frozen_meanwhile, False),
     **{use.__name__: (use, use is not tangent) for use in DERIVATIVES},
     "checkpointed": (checkpointed, False),
     "inference": (without_gradients, False),
