@@ -9,13 +9,13 @@ from torch import Tensor
 import convtune as ct
 
 _MOST_CANCELLED = 2**10  # the factor by which a difference may be smaller than its terms
+_MOST_UNEVEN = 10  # bits between the sizes of rows and of columns, which singular values would lose
 
 
 def cofactors(a: Tensor) -> Tensor:
     result, _, doubtful = _by_inverse(a)
     if doubtful.any():
-        u, values, vh = torch.linalg.svd(widened(a[doubtful]))
-        result[doubtful] = _rotated(u, _products_of_others(values).diag_embed().to(u), vh).to(a)
+        result[doubtful] = _by_singular_values(widened(a[doubtful])).to(a)
     return result
 
 
@@ -31,7 +31,11 @@ def cofactors_change(a: Tensor, direction: Tensor) -> Tensor:
     result = first - c @ p
     doubtful |= first.abs().sum((-2, -1)) > _MOST_CANCELLED * result.abs().sum((-2, -1))
     if doubtful.any():
-        result[doubtful] = _change_by_singular_values(wide[doubtful], direction[doubtful])
+        rows, columns = (e.amax((-2, -1)) - e.amin((-2, -1)) for e in _exponents(wide))
+        is_even = rows + columns <= _MOST_UNEVEN
+        for way, chosen in (_change_by_singular_values, is_even), (_change_by_rows, ~is_even):
+            if (own := doubtful & chosen).any():
+                result[own] = way(wide[own], direction[own])
     return result.to(a.dtype)
 
 
@@ -53,6 +57,51 @@ def _by_inverse(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     is_sound &= det.isfinite() & (det.abs() >= limits.tiny)
     doubtful = ~is_sound & a.isfinite().flatten(-2).all(-1)
     return (det[..., None, None] * inverse).contiguous(), inverse, doubtful
+
+
+def _exponents(a: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the powers of two by which to divide rows and columns, to bring each to about 1.
+
+    Either may go first. The smaller sum of exponents leaves the larger determinant.
+    """
+
+    def beginning_with(axis: int, other: int) -> tuple[Tensor, Tensor]:
+        first = a.abs().amax(axis, keepdim=True).frexp().exponent
+        return first, _scaled(a, -first).abs().amax(other, keepdim=True).frexp().exponent
+
+    (r1, c1), (c2, r2) = beginning_with(-1, -2), beginning_with(-2, -1)
+    is_better = _total(r1, c1) <= _total(r2, c2)
+    return r1.where(is_better, r2), c1.where(is_better, c2)
+
+
+def _total(rows: Tensor, columns: Tensor) -> Tensor:
+    return rows.sum(-2, keepdim=True) + columns.sum(-1, keepdim=True)
+
+
+def _scaled(a: Tensor, exponents: Tensor) -> Tensor:
+    """In two halves, since the whole power of two may be out of range."""
+    whole = exponents.clamp(-2046, 2046)
+    return a * (whole // 2).double().exp2() * (whole - whole // 2).double().exp2()
+
+
+def _by_singular_values(a: Tensor) -> Tensor:
+    """Singular values ignore what is small beside the largest, so the matrix is balanced first."""
+    rows, columns = _exponents(a)
+    u, values, vh = torch.linalg.svd(_scaled(a, -rows - columns))
+    balanced = _rotated(u, _products_of_others(values).diag_embed().to(u), vh)
+    return _scaled(balanced, _total(rows, columns) - rows - columns)
+
+
+def _change_by_rows(a: Tensor, direction: Tensor) -> Tensor:
+    """The cofactors are linear in each row but their own. This is slow, but balances each term."""
+    total = 0 * a * direction.sum((-2, -1), keepdim=True)  # keeps a NaN, which the SVD refuses
+    for row in range(a.shape[-1]):
+        moved = a.clone()
+        moved[..., row, :] = direction[..., row, :].nan_to_num(0, 0, 0)
+        others = _by_singular_values(moved)
+        others[..., row, :] = 0
+        total += others
+    return total
 
 
 def _change_by_singular_values(a: Tensor, direction: Tensor) -> Tensor:

@@ -86,7 +86,8 @@ def cholesky(A: Tensor, *, upper: bool = False) -> Tensor:
 def det(A: Tensor) -> Tensor:
     """Return the determinant of each matrix, as ``torch.linalg.det`` does.
 
-    Its first two derivatives hold at any rank. Further ones are NaN near a singular matrix.
+    Its first two derivatives hold at any rank. Further ones are NaN near a singular matrix. In
+    forward mode and under ``torch.func``, it is PyTorch's own function.
     """
     y: Tensor = _det(*autocast(A, dtype=torch.float32)) if serves(A) else torch.linalg.det(A)
     return y
@@ -214,6 +215,8 @@ def _cofactors_change_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
 
 def _third_derivative(a: Tensor, e: Tensor, f: Tensor) -> Tensor:
     """Return how ``cofactors_change(a, e)`` changes along f, or NaN where rounding would show."""
+    if a.shape[-1] < 3:
+        return torch.zeros_like(a)
     inverse = _inv_or_nan(a).mT
     condition = torch.linalg.matrix_norm(a, 1) * torch.linalg.matrix_norm(inverse, 1)
     inverse = inverse * torch.where(condition < _WORST_CONDITION, 1, torch.nan)[..., None, None]

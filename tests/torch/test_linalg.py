@@ -192,6 +192,26 @@ def test_the_second_derivative_of_det_with_a_scaled_row_or_column(dtype, scale):
         torch.testing.assert_close(own, expected, atol=share * expected.abs().max().item(), rtol=0)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.complex128])
+@pytest.mark.parametrize("scale", [2.0**-60, 2.0**60])
+@pytest.mark.parametrize("order", [1, 2])
+def test_derivatives_of_a_singular_det_with_a_scaled_row_or_column(dtype, scale, order):
+    whole = torch.randint(-9, 10, (2, 4, 4), generator=torch.Generator().manual_seed(0)).double()
+    whole[:, 3] = whole[:, 0] - 2 * whole[:, 1] + whole[:, 2]
+    whole[0, 2] *= scale
+    whole[1, :, 1] *= scale
+    directions = [torch.arange(32.0).view(2, 4, 4) % 5] * order
+    found = derivative(ctt.det, whole.to(dtype), [each.to(dtype) for each in directions])
+    expected = derivative(expanded, whole, [each.double() for each in directions])
+    for own, exact in zip(found, expected, strict=True):
+        assert (own - exact).abs().max() <= 1e3 * torch.finfo(dtype).eps * exact.abs().max()
+
+
+def test_the_third_derivative_of_a_small_det_is_zero():
+    a, *directions = torch.randn(4, 2, 2)
+    assert not derivative(ctt.det, a * 1e-21, directions).any()
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex128])
 @pytest.mark.parametrize("order", [3, 4])
 def test_further_derivatives_of_det_are_right_or_nan(dtype, order):
