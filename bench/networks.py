@@ -4,6 +4,7 @@ They need transformers, diffusers, MONAI and timm. Those that would take seconds
 """
 
 import importlib
+from functools import partial
 from typing import Any
 
 import torch
@@ -107,10 +108,19 @@ NETWORKS = {
     "hifigan": (hifigan, (96, 80)),
     "small": (small, (3, 16, 16)),
 }
+# A random draw from timm's models that have 20 convolutions or more, up to 30 million parameters
+# and inputs of 224x224, with at most one from each of its source files.
+TIMM_SAMPLE = (
+    *("mixnet_m", "coat_lite_mini", "hrnet_w18_small_v2", "rexnetr_150", "lcnet_035", "emo_6m"),
+    *("legacy_seresnet34", "coatnet_0_rw_224", "tinynext_s", "swiftformer_s", "repghostnet_150"),
+    *("iformer_l2_distilled", "res2net50_14w_8s", "starnet_s1", "convnext_nano_ols", "dla60x_c"),
+    *("efficientvim_m3", "resnetblur50d", "levit_conv_256", "resnetv2_18"),
+)
+NETWORKS |= {name: (partial(timm, name), _PHOTO) for name in TIMM_SAMPLE}
 
 
 def for_inference(name: str, batch: int) -> tuple[nn.Module, Tensor]:
-    """Return a network and an input. Batch norm has that input's statistics, as after training."""
+    """Return a network and an input. Batch norm has such inputs' statistics, as after training."""
     torch.manual_seed(0)
     make, shape = NETWORKS[name]
     model, x = make().eval(), torch.randn(batch, *shape)
@@ -119,5 +129,5 @@ def for_inference(name: str, batch: int) -> tuple[nn.Module, Tensor]:
         norm.train().momentum = 1.0
     with torch.no_grad():
         if norms:
-            model(x[:1])
+            model(torch.randn(4, *shape) * torch.arange(1, 5).view(4, *[1] * len(shape)) / 2)
     return model.eval(), x

@@ -26,7 +26,7 @@ from torch import Tensor, nn
 import convtune as ct
 import convtune.torch
 from bench.harness import Results, Row, add_run_options, pick_device, timer
-from bench.networks import for_inference
+from bench.networks import TIMM_SAMPLE, for_inference
 
 # Each case's network and batch. These are judged against the faster engine.
 MODELS = {
@@ -50,7 +50,7 @@ OTHER_CASES = {
     "resnet50_batch32_training": ("resnet50", 32),
     "small": ("small", 4),
     "small_training": ("small", 4),
-}
+} | {name: (name, 1) for name in TIMM_SAMPLE}
 # Some cases, a summary of their speed-ups, and its target.
 TARGETS: list[tuple[str, Any, Callable[[list[float]], float], float]] = [
     ("the models", MODELS, median, 1.25),
@@ -243,6 +243,8 @@ def print_row(row: Row, sides: list[str], device: str) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--cases", nargs="+", choices=CASES | OTHER_CASES, default=list(CASES))
+    sample: Any = {"action": "store_const", "dest": "cases", "const": list(TIMM_SAMPLE)}
+    parser.add_argument("--sample", **sample, help="run twenty of timm's models, drawn at random")
     usual = ["optimize", "convert", "pytorch", *ENGINES]
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=usual)
     parser.add_argument("--rounds", type=int, default=7)
