@@ -34,36 +34,49 @@ void along_positions(const Layer& layer) {
 }
 
 template <bool Norm>
+INLINE void sum_slice(const Layer& layer, const Slices& slices, Index slice, double* totals) {
+    const Index channels = layer.channels;
+    std::fill_n(totals, round_up(channels, LANES), 0);
+    slices.each_block(slice, SHORT_RUN, [&](Index offset, Index rows) INLINED {
+        each_wide_column(channels, [&](auto vectors, Index at, Index lanes) INLINED {
+            constexpr int N = vectors;
+            Vector sums[N] = {};
+            const Real* x = (const Real*)layer.x + offset + at;
+            for (Index row = 0; row < rows; row++, x += channels)
+                UNROLL for (int v = 0; v < N; v++) {
+                    const Vector value = load(x + v * LANES, lanes);
+                    sums[v] += Norm ? value * value : value;
+                }
+            UNROLL for (int v = 0; v < N; v++) Wide(sums[v]).add_to(totals + at + v * LANES);
+        });
+    });
+}
+
+// Each slice has a row of totals. Where slices are whole samples, each thread has one instead.
+template <bool Norm>
 void over_positions(const Layer& layer, Arena& arena) {
     if (layer.channels == 1) return arena.memory ? along_positions<Norm>(layer) : void();
     const Slices slices(layer);
     const Index channels = layer.channels, width = round_up(channels, LINE);
-    double* const totals = arena.take<double>(width, slices.count);
+    const Index elements = layer.samples * layer.positions * channels;
+    const Index threads = min(slices.count, threads_for(layer, elements));
+    const bool is_whole = slices.each == 1;
+    double* const totals = arena.take<double>(width, is_whole ? threads : slices.count);
     if (!totals) return;
-    slices.share_out(layer, [&](Index slice) {
-        double* own = totals + slice * width;
-        std::fill_n(own, width, 0);
-        slices.each_block(slice, SHORT_RUN, [&](Index offset, Index rows) INLINED {
-            each_wide_column(channels, [&](auto vectors, Index at, Index lanes) INLINED {
-                constexpr int N = vectors;
-                Vector sums[N] = {};
-                const Real* x = (const Real*)layer.x + offset + at;
-                for (Index row = 0; row < rows; row++, x += channels)
-                    UNROLL for (int v = 0; v < N; v++) {
-                        const Vector value = load(x + v * LANES, lanes);
-                        sums[v] += Norm ? value * value : value;
-                    }
-                UNROLL for (int v = 0; v < N; v++) Wide(sums[v]).add_to(own + at + v * LANES);
-            });
-        });
-    });
-    share_rows(layer, layer.samples, channels, [&](Range own) {
-        for (Index sample = own.first; sample < own.first + own.count; sample++) {
-            double* sums = totals + sample * slices.each * width;
-            for (Index slice = 1; slice < slices.each; slice++)
-                for (Index c = 0; c < channels; c++) sums[c] += sums[slice * width + c];
-            Real* y = (Real*)layer.y + sample * channels;
-            for (Index c = 0; c < channels; c++) y[c] = reduced<Norm>(layer, sums[c]);
+    auto finish = [&](Index sample, double* sums) {
+        for (Index slice = 1; slice < slices.each; slice++)
+            for (Index c = 0; c < channels; c++) sums[c] += sums[slice * width + c];
+        Real* y = (Real*)layer.y + sample * channels;
+        for (Index c = 0; c < channels; c++) y[c] = reduced<Norm>(layer, sums[c]);
+    };
+    parallel_for(threads, layer.threads, [&](Index thread) {
+        const Range own = share(slices.count, threads, thread);
+        for (Index slice = own.first; slice < own.first + own.count; slice++) {
+            double* sums = totals + (is_whole ? thread : slice) * width;
+            sum_slice<Norm>(layer, slices, slice, sums);
+            if (is_whole) finish(slice, sums);
         }
     });
+    for (Index sample = 0; !is_whole && sample < layer.samples; sample++)
+        finish(sample, totals + sample * slices.each * width);
 }

@@ -66,7 +66,8 @@ struct Slices {
   private:
     static Index for_each_sample(const Layer& layer) {
         const Index threads = threads_for(layer, layer.samples * layer.positions * layer.channels);
-        return layer.samples % threads ? threads : 1;
+        const bool is_uneven = layer.samples % threads && layer.samples < 8 * threads;
+        return is_uneven ? min(threads, ceil_div(layer.positions, 8)) : 1;
     }
 };
 

@@ -366,3 +366,33 @@ def test_large_copies_to_channels_first_order():
     xs = torch.randn(4, 2, 3, 19, 23)
     for x, results in zip(xs, [fast(x) for x in xs], strict=True):
         torch.testing.assert_close(results, model(x), rtol=1e-4, atol=1e-5, check_stride=True)
+
+
+def after_pytorch(m, y):
+    return [y.sin(), y.flatten(1).cos(), y.amax(1), m.up(y.flatten(1)[:, :CHANNELS])]
+
+
+def expanded(m, y):
+    mask = m.other(y)[:, :1]
+    windows = y.unfold(3, 3, 1)
+    means = y.mean((2, 3), keepdim=True)
+    return [means.expand(y.shape) * y.sum(1, True), means.expand(y.shape) * mask, windows * windows]
+
+
+def shuffled_in_vain(m, y):
+    z = y.mT.sin()
+    return [z.unflatten(1, (1, CHANNELS)).transpose(1, 2).reshape(z.shape).cos(), z]
+
+
+def huge_norm(m, y):
+    return [torch.linalg.vector_norm(y.sum(1, keepdim=True) * 1e25, dim=1) * 1e-25]
+
+
+@pytest.mark.parametrize("function", [after_pytorch, expanded, shuffled_in_vain, huge_norm])
+@pytest.mark.parametrize("way", [ctt.optimize, compiled])
+def test_views_in_unusual_places(way, function):
+    model, xs = model_of(function), torch.randn(3, 2, 3, 6, 7)
+    torch.compiler.reset()
+    fast = way(model, xs[0])
+    for x in xs:
+        torch.testing.assert_close(fast(x), model(x), rtol=1e-4, atol=1e-4)

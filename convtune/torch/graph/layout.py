@@ -23,7 +23,7 @@ _ANY_STRIDES = re.compile(
     "|native_layer_norm"
 )
 _READ_STRIDES = re.compile("view(_as_complex)?|sym_stride|sym_storage_offset|is_contiguous|set_")
-_MANY_ELEMENTS = 2**14  # PyTorch copies fewer before a launch is ready
+_MANY_ELEMENTS = 2**14  # for a smaller tensor, PyTorch's own copy is quicker
 
 
 def protect(graph: Graph, run: Node, reordered: set[Node]) -> None:

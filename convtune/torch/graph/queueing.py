@@ -44,6 +44,7 @@ def arrange(graph: Graph, run: Node) -> None:
         is_size = operator_name(node) == "sym_size" or _is_arithmetic(node)
         if is_view:
             node.target, node.args = _View(node.target).of, (run, *node.args)
+            is_waiting = True  # it may queue a copy
         is_view = is_view or (is_slice(node) and node.args[0] in fixed)
         if is_view or is_size or (_is_queued(node) and node.meta["step"].buffer is not None):
             fixed.add(node)
@@ -74,7 +75,7 @@ class _View:
     """An operator that gives a view if it can. If it must copy, that has to wait its turn."""
 
     def __init__(self, operator: Any) -> None:
-        self._operator, self._copies = operator, False  # as it once had to
+        self._operator, self._copies = operator, False  # it has had to copy before
 
     def of(self, run: Run, x: Tensor, *options: Any) -> Tensor:
         if self._copies and not run.observed:

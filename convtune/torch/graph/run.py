@@ -59,7 +59,7 @@ class Run:
         self.is_profiled = False
         self.conditions: tuple[Any, ...] = ()  # the settings and flags that steps were prepared for
         self.prepared: dict[Hashable, Prepared] = {}
-        self.tapes: dict[Hashable, Any] = {}  # what each stretch, or step, queued last
+        self.tapes: dict[Hashable, Any] = {}  # what a stretch or a step may queue again
         self.queue, self.threads = Queue([], [], []), 1
         self._sizes = sizes
         self._results: dict[tuple[int, Hashable], Tensor] = {}

@@ -54,6 +54,7 @@ def as_reduction(x: Form, reduced: Shape) -> tuple[Shape, Three] | None:
     result = _dense(kept, strides)
     axes = _merged(shape, strides, [strides, _broadcast(shape, kept, result)])
     sizes = [axis.size for axis in axes]
+    # The reduced axes must have merged into one, sizes[at:end]. It is absent if it has one element.
     at = next((at for at, axis in enumerate(axes) if axis.steps[1] == 0), 0)
     end = at + (prod(kept) < prod(shape))
     is_dense = all(axis.steps[0] == prod(sizes[i + 1 :]) for i, axis in enumerate(axes))
@@ -64,7 +65,7 @@ def as_reduction(x: Form, reduced: Shape) -> tuple[Shape, Three] | None:
 def _merged(shape: Shape, order: Shape, operands: Sequence[Sequence[int]]) -> list[_Axis]:
     """Return the axes that are longer than 1, with the largest stride in ``order`` first."""
     axes: list[_Axis] = []
-    for at in sorted(range(len(shape)), key=order.__getitem__, reverse=True):
+    for at in reversed(_innermost_first(shape, order)):
         size, steps = shape[at], [strides[at] for strides in operands]
         if size > 1:
             follows = axes and axes[-1].steps == [step * size for step in steps]
@@ -74,9 +75,13 @@ def _merged(shape: Shape, order: Shape, operands: Sequence[Sequence[int]]) -> li
 
 def _dense(shape: Shape, order: Shape) -> Shape:
     strides, size = list(order), 1
-    for axis in sorted(range(len(shape)), key=lambda axis: (order[axis], shape[axis])):
+    for axis in _innermost_first(shape, order):
         strides[axis], size = size, size * shape[axis]
     return tuple(strides)
+
+
+def _innermost_first(shape: Shape, strides: Shape) -> list[int]:
+    return sorted(range(len(shape)), key=lambda axis: (strides[axis], shape[axis], -axis))
 
 
 def _broadcast(shape: Shape, sizes: Shape, strides: Shape) -> list[int]:

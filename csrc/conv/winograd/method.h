@@ -78,7 +78,7 @@ inline bool repays_spectra(const Task& task) {
     return !is_large || volume(task.target_shape()) >= 64;
 }
 
-// For the same reason, each thread should fetch only its own filters' spectra, unless transforming
+// In a network, each thread should fetch only its own filters' spectra, unless transforming
 // every square itself would take longer. A square takes about as long as two filters.
 inline bool divides_well(const Offers& offers, Division own, Cells cells) {
     const double squares = 1.0 * volume(offers.task.target_shape()) / (cells[2] * cells[3]);

@@ -27,7 +27,7 @@ from convtune.torch.graph.nodes import (
 
 aten = torch.ops.aten
 _SHORT_SUMS = 2, 3, 4  # terms
-_WORTH_A_STEP = 2**18  # bytes of arithmetic on what PyTorch has just computed
+_WORTH_A_STEP = 2**18  # bytes of a result. PyTorch keeps smaller ones that read no step
 
 
 def fuse(graph: Graph, weights: Constants, run: Node) -> None:

@@ -46,7 +46,7 @@ class Map(KernelStep):
     label, reads_slices = "map", True
 
     def __init__(self, whole: Node, x: Any, gain: Any = None, shift: Any = None) -> None:
-        """``whole`` is one of them. The result has its shape, and its order in memory."""
+        """``whole`` is the operand whose shape and order in memory the result takes."""
         super().__init__()
         self.overwrites = whole
         self._operands = [v if isinstance(v, Node | None) else c_float(v) for v in (x, gain, shift)]

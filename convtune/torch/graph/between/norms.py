@@ -28,6 +28,7 @@ from convtune.torch.graph.run import Run, rows_of
 from convtune.torch.graph.strided import as_reduction
 
 _LONGEST_ROW = 16384  # of a layer norm, whose sums are in single precision
+_REDUCTIONS = {"mean": "mean", "sum": "sum", "linalg_vector_norm": "norm"}  # and their kernels
 
 
 def read(chain: Chain, weights: Constants) -> KernelStep | None:
@@ -44,10 +45,10 @@ def read(chain: Chain, weights: Constants) -> KernelStep | None:
         return None
     if name in ("layer_norm", "native_layer_norm") and len(given["normalized_shape"]) == 1:
         return _LayerNorm(given, 1)
-    is_reduction = name in ("mean", "sum") or (name == "linalg_vector_norm" and given["ord"] == 2)
+    is_reduction = name in _REDUCTIONS and given.get("ord", 2) == 2
     if is_reduction and shape and (axes := given.get("dim")) and not nodes_in(axes):
         reduced = tuple(axis % len(shape) for axis in axes)
-        return _Reduction(name.rpartition("_")[2], x, reduced, given["keepdim"])
+        return _Reduction(_REDUCTIONS[name], x, reduced, given["keepdim"])
     if re.fullmatch(r"_?adaptive_avg_pool\dd", name):
         is_global = list(given["output_size"]) == [1] * (len(shape) - 2)
         return _Reduction("mean", x, tuple(range(2, len(shape))), True) if is_global else None
@@ -106,6 +107,8 @@ class _Reduction(KernelStep):
         if (found := as_reduction((x.shape, x.stride()), self._axes)) is None:
             return None
         strides, rows = found
+        if self.label == "norm" and rows[1] == 1:  # PyTorch squares nothing, so nothing overflows
+            return None
         left = [axis for axis in range(x.dim()) if self._keeps_axes or axis not in self._axes]
         shape = [1 if axis in self._axes else x.shape[axis] for axis in left]
         y = self._result(run, x, shape, tuple(strides[axis] for axis in left))

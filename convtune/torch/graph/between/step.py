@@ -29,7 +29,9 @@ class Work(NamedTuple):
 
 
 class _Bound(NamedTuple):
-    forms: Any  # of the inputs that the launches are for
+    """A step's launches, for inputs at certain places."""
+
+    places: Any
     launches: list[Launch]
     work: Work
 
@@ -39,7 +41,7 @@ class KernelStep(ABC):
 
     label: str  # its row in PyTorch's profiler
     absorbs_activation = True
-    reads_slices = False  # where they lie. Other steps need a dense copy
+    reads_slices = False  # it needs no dense copy of a slice
     overwrites: Node | None = None  # an operand whose memory the result may take
     dtype: torch.dtype | None = None  # of the result, if it is not the operands'
     name = "model"
@@ -89,18 +91,18 @@ class KernelStep(ABC):
 
     def _compute(self, run: Run, inputs: tuple[Any, ...]) -> Tensor:
         # PyTorch's results mostly come at the same addresses, so the last call's launches serve.
-        forms = None if run.observed else list(map(_form, inputs))
+        places = None if run.observed else list(map(_place, inputs))
         bound: _Bound | None = run.tapes.get(self)
-        if bound is None or bound.forms != forms:
+        if bound is None or bound.places != places:
             known = dict([*self._constants, *zip(self._inputs, inputs, strict=True)])
-            if (bound := self._bind(run, known, forms)) is None:
+            if (bound := self._bind(run, known, places)) is None:
                 run.flush()
                 return unfused.activate(self._in_pytorch(known), **self._activation)
         for launch in bound.launches:
             run.enqueue(launch, inputs, bound.work)
         return bound.work.result
 
-    def _bind(self, run: Run, known: dict[Node, Any], forms: Any) -> _Bound | None:
+    def _bind(self, run: Run, known: dict[Node, Any], places: Any) -> _Bound | None:
         tensors = (value for value in known.values() if isinstance(value, Tensor))
         if run.observed or not all(t.numel() and not t.is_neg() for t in tensors):
             return None
@@ -108,7 +110,8 @@ class KernelStep(ABC):
         if (work := self._work(run, lambda nest: map_arg(nest, known.get))) is None:
             return None
         dtype = str(work.result.dtype).removeprefix("torch.")
-        bound = _Bound(forms, [kernel.bound(dtype, run.threads) for kernel in work.kernels], work)
+        bound = _Bound(places, [kernel.bound(dtype, run.threads) for kernel in work.kernels], work)
+        # Copying an operand flushes the queue or adds to it. Each call must then copy again.
         has_copied = run.queue is not queue or len(queue.calls) > waiting
         if self.buffer is not None and not has_copied:
             run.tapes[self] = bound._replace(work=work._replace(copies=None))
@@ -131,7 +134,8 @@ class KernelStep(ABC):
         return run.result_of(self, self.buffer, shape, strides, dtype)
 
 
-def _form(value: Any) -> Any:
+def _place(value: Any) -> Any:
+    """Return where a tensor's values lie. A size stands for itself."""
     if not isinstance(value, Tensor):
         return value
     return value.data_ptr(), value.shape, value.stride(), value.is_neg()

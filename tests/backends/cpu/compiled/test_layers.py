@@ -69,6 +69,12 @@ def test_random_reductions(rng):
             assert_close(run(routine, x.shape, expected.shape, x=x), expected)
 
 
+def test_the_workspace_of_a_mean_does_not_grow_with_the_samples(rng):
+    assert Kernel("mean", 1_000_001, 2, 2, 0, 2).bound("float32", 3)[1] < 1000
+    x = noise(rng, (10_001, 2, 2))
+    assert_close(run("mean", x.shape, (10_001, 2), x=x), x.mean(1))
+
+
 def test_random_transpositions(rng):
     for expected in inputs(rng, 100):
         y = run("transpose", expected.shape, expected.shape, x=expected.swapaxes(1, 2).copy())
