@@ -192,7 +192,8 @@ class Sliding {
             const Line *lines = worker.lines, *end = worker.end;
             const Output y = result.from(offset, 0);
             const Upcoming<Stride> upcoming(*this, worker, CELLS, y.data);
-            const bool is_plain = count == WINDOW && !y.z && !y.scales && y.alpha == 1;
+            // Overlapping vectors write some results twice, which must not add z twice.
+            const bool is_plain = count == WINDOW && y.z != y.data && !y.scales && y.alpha == 1;
             for (Index v = own.first; v < own.first + own.count; v++) {
                 const Index at = min(v * LANES, pitch - LANES);
                 const Real* taps = panel + v * each_vector;
@@ -201,8 +202,8 @@ class Sliding {
                 for (const Line* line = lines; line < end; line++)
                     slide<Taps, Stride>(sums, taps + line->first_tap, LANES, WINDOW, line->at(at));
                 if (is_plain && at >= own.first * LANES) {  // other threads' channels stay theirs
-                    const auto* bias = y.bias ? y.bias + at : nullptr;
-                    Output{y.data + at, bias, nullptr, 1, 0, y.slope, y.activation}
+                    const Output from = y.from(at, at);
+                    Output{from.data, from.bias, from.z, 1, y.beta, y.slope, y.activation}
                         .put(sums, LANES, [&](int r) INLINED { return r * pitch; },
                              [](int) INLINED { return true; });
                 } else {
