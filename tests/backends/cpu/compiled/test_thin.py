@@ -79,3 +79,15 @@ def test_a_thread_that_has_only_a_partial_vector_leaves_the_others_channels_alon
         built.run(Operands(x, w, y, None, None, 1.0, 0.0), np.empty(built.workspace, np.uint8))
         results.append(y)
     np.testing.assert_array_equal(results, results[:1] * len(results))
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_overlapping_vectors_add_z_once(in_place):
+    shapes, epilogue = ((1, 21, 9, 14), (21, 1, 3, 3)), Epilogue(beta=True)
+    posed = problem("forward", *shapes, order="NHWC", padding=1, groups=21, epilogue=epilogue)
+    built = backends.host(1).build(posed, "native:sliding,tile=14,threads=1x1,filter=whole")
+    x, z, w = random((1, 9, 14, 21)), random((1, 9, 14, 21), seed=1), np.zeros((21, 3, 3, 1), "f")
+    w[:, 1, 1], y = 1, z.copy()
+    operands = Operands(x, w, y, None, y if in_place else z, 1.0, 0.5)
+    built.run(operands, np.empty(built.workspace, np.uint8))
+    assert_close(y, x + 0.5 * z)
