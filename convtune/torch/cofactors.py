@@ -31,11 +31,7 @@ def cofactors_change(a: Tensor, direction: Tensor) -> Tensor:
     result = first - c @ p
     doubtful |= first.abs().sum((-2, -1)) > _MOST_CANCELLED * result.abs().sum((-2, -1))
     if doubtful.any():
-        rows, columns = (e.amax((-2, -1)) - e.amin((-2, -1)) for e in _exponents(wide))
-        is_even = rows + columns <= _MOST_UNEVEN
-        for way, chosen in (_change_by_singular_values, is_even), (_change_by_rows, ~is_even):
-            if (own := doubtful & chosen).any():
-                result[own] = way(wide[own], direction[own])
+        result[doubtful] = _change_without_inverse(wide[doubtful], direction[doubtful])
     return result.to(a.dtype)
 
 
@@ -90,6 +86,14 @@ def _by_singular_values(a: Tensor) -> Tensor:
     u, values, vh = torch.linalg.svd(_scaled(a, -rows - columns))
     balanced = _rotated(u, _products_of_others(values).diag_embed().to(u), vh)
     return _scaled(balanced, _total(rows, columns) - rows - columns)
+
+
+def _change_without_inverse(a: Tensor, direction: Tensor) -> Tensor:
+    rows, columns = (e.amax((-2, -1)) - e.amin((-2, -1)) for e in _exponents(a))
+    result = _change_by_singular_values(a, direction)
+    if (is_uneven := rows + columns > _MOST_UNEVEN).any():
+        result[is_uneven] = _change_by_rows(a[is_uneven], direction[is_uneven])
+    return result
 
 
 def _change_by_rows(a: Tensor, direction: Tensor) -> Tensor:

@@ -13,11 +13,11 @@ from torch.fx import Node
 
 from convtune.backends.cpu.compiled import launches
 from convtune.core.problem import NCHW, NHWC, Problem, Shape, dense_strides
-from convtune.interop import tensors, torch_internals
+from convtune.interop import torch_internals
 from convtune.torch import flags
 from convtune.torch.graph import unfused
 from convtune.torch.graph.layer import Layer
-from convtune.torch.graph.nodes import arguments, example, operator_name
+from convtune.torch.graph.nodes import arguments, example, is_on_cpu, operator_name
 from convtune.torch.graph.run import Run
 from convtune.torch.graph.step import Planned, Step
 from convtune.torch.kernel import TensorPlan
@@ -32,10 +32,11 @@ def read(node: Node) -> tuple[Layer, Node, Node, Node | None] | None:
     if operator_name(node) != "linear" or not launches.has_layers("float32"):
         return None
     x, w, bias = arguments(node).values()
-    first, second, result = example(x), example(w), example(node)
+    first, second = example(x), example(w)
     is_plain = all(t.dtype == torch.float32 and t.layout == torch.strided for t in (first, second))
-    on_cpu = result.is_cpu and tensors.gpu_index(result) is None
-    if not (is_plain and on_cpu and second.dim() == 2 and all(map(_is_size, second.shape))):
+    if not (
+        is_plain and is_on_cpu(node) and second.dim() == 2 and all(map(_is_size, second.shape))
+    ):
         return None
     has_usual_bias = bias is None or str(example(bias).shape) == str(second.shape[:1])
     return (LAYER, x, w, bias) if has_usual_bias else None

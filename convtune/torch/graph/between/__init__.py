@@ -55,16 +55,8 @@ def fuse(graph: Graph, weights: Constants, run: Node) -> None:
 def copy_slices(graph: Graph, weights: Constants, run: Node) -> None:
     """Copy a slice of a step's result into a buffer, for the steps that need it dense."""
     for node in list(graph.nodes):
-        steps = {user: user.meta["step"] for user in node.users if "step" in user.meta}
-        readers = [user for user in steps if not getattr(steps[user], "reads_slices", False)]
-        origin, is_cut = _viewed(node)
-        if (
-            readers
-            and is_cut
-            and "step" in origin.meta
-            and are_float32(node)
-            and _has_kernels(node)
-        ):
+        readers = list(filter(_needs_dense_operands, node.users))
+        if readers and are_float32(node) and _has_kernels(node) and _is_slice_of_step(node):
             with graph.inserting_before(min(readers)):
                 copy = _call(aten.clone.default, node, like=node)
             for reader in readers:
@@ -101,6 +93,15 @@ def _call(operator: Any, *args: Any, like: Node) -> Node:
     node = like.graph.call_function(operator, args)
     node.meta["val"] = example(like)
     return node
+
+
+def _needs_dense_operands(node: Node) -> bool:
+    return "step" in node.meta and not getattr(node.meta["step"], "reads_slices", False)
+
+
+def _is_slice_of_step(node: Node) -> bool:
+    origin, is_cut = _viewed(node)
+    return is_cut and "step" in origin.meta
 
 
 def _viewed(node: Any) -> tuple[Node, bool]:
