@@ -10,9 +10,9 @@ from torch.fx import Node
 from convtune.backends.cpu.compiled import launches
 from convtune.backends.cpu.compiled.launches import Coding
 from convtune.core.dtypes import RANGES
-from convtune.interop import tensors, torch_internals
+from convtune.interop import torch_internals
 from convtune.torch.graph.constants import Constants
-from convtune.torch.graph.nodes import arguments, example
+from convtune.torch.graph.nodes import arguments, example, is_on_cpu
 
 FLOAT = Coding()
 
@@ -46,8 +46,7 @@ def _coding(node: Node, floats: Node) -> Coding | None:
     low, high = RANGES[dtype]
     is_usual = all(type(number) is int and low <= number <= high for number in integers)
     is_usual = is_usual and type(scale) is float and 1e-30 < scale < 1e30
-    on_cpu = value.is_cpu and tensors.gpu_index(value) is None
-    return Coding(dtype, scale, *integers) if is_usual and on_cpu else None
+    return Coding(dtype, scale, *integers) if is_usual and is_on_cpu(floats) else None
 
 
 def has_full_range(coding: Coding) -> bool:
