@@ -95,6 +95,23 @@ def transform_is_active() -> bool:
     )
 
 
+def forward_mode_takes_functions() -> bool:
+    """Tell whether forward-mode autograd is at work, where a ``Function`` can join in."""
+    if torch.compiler.is_compiling() or forward_ad._current_level < 0:
+        return False
+    kinds = [level.key() for level in _C._functorch.get_interpreter_stack() or ()]
+    is_functional = _C._functorch.TransformType.Functionalize in kinds
+    return not (is_functional or _C._len_torch_dispatch_stack())  # ``linearize`` has such a mode
+
+
+@contextmanager
+def nesting_tangents(saved: Any) -> Iterator[list[Tensor]]:
+    """Let outer forward modes see a ``Function.jvp``. Give its tensors without its own tangents."""
+    with forward_ad._set_fwd_grad_enabled(True):
+        unpack: Any = forward_ad.unpack_dual
+        yield [unpack(tensor).primal for tensor in saved]
+
+
 def is_observed() -> bool:
     """Tell whether a mode, a transform, the compiler or the profiler is active."""
     return bool(

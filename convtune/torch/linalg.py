@@ -17,12 +17,12 @@ from torch import Tensor
 import convtune as ct
 from convtune import config
 from convtune.errors import ArgumentError, suggestion
-from convtune.interop import tensors
+from convtune.interop import tensors, torch_internals
 from convtune.linalg.formulas import Formulas
 from convtune.linalg.status import positions, require_waiting
-from convtune.torch import flags
+from convtune.torch import flags, forward_mode
 from convtune.torch.cofactors import cofactors, cofactors_change, trace, widened
-from convtune.torch.operators import autocast, define, save_operands, serves
+from convtune.torch.operators import autocast, define, has_kernels, save_operands, serves
 
 _Factors = tuple[Tensor, Tensor]
 _WORST_CONDITION = 1e5  # for a third derivative of det, whose error grows with the square
@@ -86,9 +86,11 @@ def cholesky(A: Tensor, *, upper: bool = False) -> Tensor:
 def det(A: Tensor) -> Tensor:
     """Return the determinant of each matrix, as ``torch.linalg.det`` does.
 
-    Its first two derivatives hold at any rank. Further ones are NaN near a singular matrix. In
-    forward mode and under ``torch.func``, it is PyTorch's own function.
+    Its first two derivatives hold at any rank. Further ones are NaN near a singular matrix.
     """
+    if torch_internals.forward_mode_takes_functions() and has_kernels(A):
+        formulas = _det, _cofactors, _cofactors_change, _third_derivative
+        return forward_mode.derivative(formulas, 0, *autocast(A, dtype=torch.float32))
     y: Tensor = _det(*autocast(A, dtype=torch.float32)) if serves(A) else torch.linalg.det(A)
     return y
 
@@ -209,14 +211,14 @@ def _save_both(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
 
 def _cofactors_change_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
     a, direction = ctx.saved_tensors
-    third = _third_derivative(*map(widened, (a, direction, grad.conj())))
-    return third.conj().to(a.dtype), _cofactors_backward(a, grad)
+    return _third_derivative(a, direction, grad.conj()).conj(), _cofactors_backward(a, grad)
 
 
 def _third_derivative(a: Tensor, e: Tensor, f: Tensor) -> Tensor:
     """Return how ``cofactors_change(a, e)`` changes along f, or NaN where rounding would show."""
     if a.shape[-1] < 3:
         return torch.zeros_like(a)
+    dtype, (a, e, f) = a.dtype, map(widened, (a, e, f))
     inverse = _inv_or_nan(a).mT
     condition = torch.linalg.matrix_norm(a, 1) * torch.linalg.matrix_norm(inverse, 1)
     inverse = inverse * torch.where(condition < _WORST_CONDITION, 1, torch.nan)[..., None, None]
@@ -224,7 +226,7 @@ def _third_derivative(a: Tensor, e: Tensor, f: Tensor) -> Tensor:
     pq = _matmul(p, q)
     mixed = pq + _matmul(q, p) - trace(p) * q - trace(q) * p
     third: Tensor = (trace(p) * trace(q) - trace(pq)) * c + _matmul(c, mixed)
-    return third
+    return third.to(dtype)
 
 
 def _det_backward(a: Tensor, grad: Tensor) -> Any:

@@ -89,15 +89,19 @@ def _is_unusual(value: Any) -> bool:
 
 def serves(first: Any, *others: Any) -> bool:
     """Tell whether convtune can take a call. If not, PyTorch's own function gives the result."""
-    if not (_is_dense(first) and first.dtype in _DTYPES):
-        return False
-    if not (first.is_cpu or first.is_meta or (first.is_cuda and torch.version.hip is None)):
-        return False
-    if not all(other is None or _is_dense(other) for other in others):
+    if not has_kernels(first, *others):
         return False
     # Transforms and the ONNX exporter cannot handle an operator that is written in Python.
     to_onnx = torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export()
     return not (torch_internals.transform_is_active() or to_onnx)
+
+
+def has_kernels(first: Any, *others: Any) -> bool:
+    if not (_is_dense(first) and first.dtype in _DTYPES):
+        return False
+    if not (first.is_cpu or first.is_meta or (first.is_cuda and torch.version.hip is None)):
+        return False
+    return all(other is None or _is_dense(other) for other in others)
 
 
 def _is_dense(value: Any) -> bool:

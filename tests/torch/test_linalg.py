@@ -222,6 +222,40 @@ def test_further_derivatives_of_det_are_right_or_nan(dtype, order):
     assert found[2].isnan().all()
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+@pytest.mark.parametrize(
+    "names",
+    ["jacfwd", "jacfwd jacfwd", "jacrev jacfwd", "jacfwd jacrev", "vmap hessian", "jacfwd hessian"],
+)
+@pytest.mark.parametrize("is_singular", [False, True])
+def test_det_in_forward_mode(names, is_singular):
+    a = torch.randn(3, 4, 4, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    a[:, 3] = a[:, 0] if is_singular else a[:, 3]
+    functions, a = (ctt.det, expanded), a if "vmap" in names else a[0]
+    for name in reversed(names.split()):
+        functions = [getattr(torch.func, name)(function) for function in functions]
+    found, expected = (function(a) for function in functions)
+    if is_singular and names == "jacfwd hessian":
+        assert found.isnan().all()
+    else:
+        assert_close(found, expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+def test_det_of_dual_tensors(dtype):
+    given = leaves([(2, 3, 3)], dtype=dtype)
+    assert torch.autograd.gradcheck(ctt.det, given, check_forward_ad=True)
+    assert torch.autograd.gradgradcheck(ctt.det, given, check_fwd_over_rev=True)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*", "ignore:.*get_attr.*")
+def test_det_can_be_linearized():
+    a, direction = torch.randn(2, 3, 3, dtype=torch.float64)
+    expected = torch.func.jvp(expanded, (a,), (direction,))[1]
+    assert_close(torch.func.linearize(ctt.det, a)[1](direction), expected)
+
+
 def test_a_singular_matrixs_det_under_autograds_functions():
     a, direction = torch.arange(1.0, 10).view(3, 3).double() / 10, torch.randn(3, 3).double()
     functions = torch.autograd.functional
