@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from convtune import backends, config
 from convtune.backends.base import Backend
@@ -41,13 +40,9 @@ def dtype_of(dtype: torch.dtype) -> np.dtype[Any]:
     return numpy_dtype(str(dtype).removeprefix("torch."))
 
 
-def has_tangent(tensor: Tensor) -> bool:
-    return forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
-
-
 def refuse_gradient(tensor: Tensor, name: str) -> None:
     """Refuse a tensor that needs a gradient, which a function of arrays would lose."""
-    if (tensor.requires_grad and torch.is_grad_enabled()) or has_tangent(tensor):
+    if (tensor.requires_grad and torch.is_grad_enabled()) or torch_internals.has_tangent(tensor):
         raise ArgumentError(
             f"{name} is a tensor that requires grad, and this function would drop its gradient; "
             "use convtune.torch, or detach the tensor"

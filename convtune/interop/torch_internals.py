@@ -95,13 +95,43 @@ def transform_is_active() -> bool:
     )
 
 
-def forward_mode_takes_functions() -> bool:
-    """Tell whether forward-mode autograd is at work, where a ``Function`` can join in."""
-    if torch.compiler.is_compiling() or forward_ad._current_level < 0:
+def in_forward_mode() -> bool:
+    return bool(forward_ad._current_level >= 0)
+
+
+def has_tangent(tensor: Tensor) -> bool:
+    """Inside a ``Function`` tangents are off, and under a dispatch mode PyTorch fails to look."""
+    if not (in_forward_mode() and _C._is_fwd_grad_enabled()):
         return False
+    return forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
+
+
+def is_functionalizing() -> bool:
+    """Tell whether ``torch.func.functionalize`` is at work, under which no ``Function`` runs."""
     kinds = [level.key() for level in _C._functorch.get_interpreter_stack() or ()]
-    is_functional = _C._functorch.TransformType.Functionalize in kinds
-    return not (is_functional or _C._len_torch_dispatch_stack())  # ``linearize`` has such a mode
+    return _C._functorch.TransformType.Functionalize in kinds
+
+
+def compiles_without_tangents() -> bool:
+    """Tell whether a graph is being compiled inside a ``dual_level`` that its caller entered.
+
+    Tracing then sees no tangent, though the graph's operators will get dual tensors.
+    """
+    is_lowering = _C._get_dispatch_mode(_C._TorchDispatchModeKey.FUNCTIONAL) is not None
+    return is_lowering and in_forward_mode()
+
+
+def with_fixed_sizes(tensor: Tensor) -> Tensor:
+    """Let ``torch.compile`` make a graph for just this tensor's sizes."""
+    if not torch.compiler.is_dynamo_compiling():
+        return tensor
+    torch._dynamo.mark_static(tensor)
+    return tensor.clone()  # the tensor itself keeps its symbols
+
+
+def traced_by_running(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Let ``torch.compile`` record the operators that a function calls, and not read its code."""
+    return torch._dynamo.nonstrict_trace(function) if torch.compiler.is_compiling() else function
 
 
 @contextmanager
@@ -109,7 +139,8 @@ def nesting_tangents(saved: Any) -> Iterator[list[Tensor]]:
     """Let outer forward modes see a ``Function.jvp``. Give its tensors without its own tangents."""
     with forward_ad._set_fwd_grad_enabled(True):
         unpack: Any = forward_ad.unpack_dual
-        yield [unpack(tensor).primal for tensor in saved]
+        # There is only one level. A compiled graph enters it without telling ``forward_ad``.
+        yield [unpack(tensor, level=0).primal for tensor in saved]
 
 
 def is_observed() -> bool:

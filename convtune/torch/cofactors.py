@@ -10,6 +10,7 @@ import convtune as ct
 
 _MOST_CANCELLED = 2**10  # the factor by which a difference may be smaller than its terms
 _MOST_UNEVEN = 10  # bits between the sizes of rows and of columns, which singular values would lose
+_WORST_CONDITION = 1e5  # for a third derivative of det, whose error grows with the square
 
 
 def cofactors(a: Tensor) -> Tensor:
@@ -33,6 +34,12 @@ def cofactors_change(a: Tensor, direction: Tensor) -> Tensor:
     if doubtful.any():
         result[doubtful] = _change_without_inverse(wide[doubtful], direction[doubtful])
     return result.to(a.dtype)
+
+
+def is_well_conditioned(a: Tensor, inverse: Tensor) -> Tensor:
+    """Tell for which matrices, in double precision, the inverse gives higher derivatives."""
+    condition: Tensor = torch.linalg.matrix_norm(a, 1) * torch.linalg.matrix_norm(inverse, 1)
+    return condition < _WORST_CONDITION
 
 
 def widened(a: Tensor) -> Tensor:

@@ -1,6 +1,8 @@
-"""A determinant that forward-mode autograd can differentiate, alone or inside other transforms.
+"""``det``, ``slogdet`` and ``solve`` for forward-mode autograd, alone or inside other transforms.
 
-PyTorch's own forward derivative is wrong at a singular matrix, and at any matrix when it is nested.
+PyTorch's forward rules for these three treat the LU factors as constants, so a derivative of their
+tangents is wrong. Its rules for the factors themselves are right. That leaves ``det`` at a
+singular matrix, which needs formulas of its own.
 """
 
 from collections.abc import Callable
@@ -11,9 +13,40 @@ from torch import Tensor
 from torch.autograd import Function
 
 from convtune.interop import torch_internals
+from convtune.torch.cofactors import is_well_conditioned, widened
 
 # The determinant, its gradient, that gradient's change along one direction, along two, and so on.
 Formulas = tuple[Callable[..., Tensor], ...]
+
+
+def solve(a: Tensor, b: Tensor) -> Tensor:
+    # PyTorch cannot trace the tangents of LU factors at free sizes.
+    a, b = torch_internals.with_fixed_sizes(a), torch_internals.with_fixed_sizes(b)
+    factors, pivots, _ = torch.linalg.lu_factor_ex(a)
+    x: Tensor = torch.linalg.lu_solve(factors, pivots, b)
+    return x
+
+
+def slogdet(a: Tensor) -> tuple[Tensor, Tensor]:
+    factors = _factors_of_det(a)
+    return factors.sgn().prod(-1), factors.abs().log().sum(-1)
+
+
+def det_by_factors(a: Tensor) -> Tensor:
+    """For where ``derivative`` cannot run. What the factors cannot give is NaN."""
+    wide = widened(a)
+    fixed = wide.detach()
+    is_sound = is_well_conditioned(fixed, torch.linalg.inv_ex(fixed).inverse.mT)
+    # At 0, the power 1.5 has a first derivative and no second. At 1 it has all of them.
+    guard = 0 * (is_sound + (wide - fixed).real.sum((-2, -1))) ** 1.5
+    return (_factors_of_det(wide).prod(-1) * (1 + guard)).to(a.dtype)
+
+
+def _factors_of_det(a: Tensor) -> Tensor:
+    """Return numbers whose product is the determinant: the diagonal of U, and the sign of P."""
+    permutation, _, upper = torch.linalg.lu(torch_internals.with_fixed_sizes(a))
+    sign = torch.linalg.det(permutation.detach())
+    return torch.cat([upper.diagonal(0, -2, -1), sign[..., None]], -1)
 
 
 def derivative(formulas: Formulas, order: int, *operands: Tensor) -> Tensor:
@@ -32,7 +65,7 @@ class _Derivative(Function):
     def forward(formulas: Formulas, order: int, *operands: Tensor) -> Any:
         if order >= len(formulas):
             return operands[0] * torch.nan
-        return formulas[order](*(operand.detach() for operand in operands))
+        return formulas[order](*operands)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:

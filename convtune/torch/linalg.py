@@ -21,11 +21,16 @@ from convtune.interop import tensors, torch_internals
 from convtune.linalg.formulas import Formulas
 from convtune.linalg.status import positions, require_waiting
 from convtune.torch import flags, forward_mode
-from convtune.torch.cofactors import cofactors, cofactors_change, trace, widened
+from convtune.torch.cofactors import (
+    cofactors,
+    cofactors_change,
+    is_well_conditioned,
+    trace,
+    widened,
+)
 from convtune.torch.operators import autocast, define, has_kernels, save_operands, serves
 
 _Factors = tuple[Tensor, Tensor]
-_WORST_CONDITION = 1e5  # for a third derivative of det, whose error grows with the square
 
 
 class _LinAlgError(ct.linalg.LinAlgError, torch.linalg.LinAlgError):  # type: ignore[misc,name-defined]
@@ -50,15 +55,20 @@ def inv(A: Tensor) -> Tensor:
 
 def solve(A: Tensor, B: Tensor, *, left: bool = True) -> Tensor:
     """Solve ``A @ X = B``, as ``torch.linalg.solve`` does."""
-    if not serves(A, B):
+    if _takes_tangents(A, B):
+        torch.linalg.solve(A.detach(), B.detach(), left=left)  # for its errors
+        method: Callable[..., Tensor] = forward_mode.solve
+    elif serves(A, B):
+        method = _solve
+    else:
         return cast(Tensor, torch.linalg.solve(A, B, left=left))
     a, b = autocast(A, B, dtype=torch.float32)
     vectors = b.dim() == 1 or (b.dim() == a.dim() - 1 and b.shape == a.shape[:-1])
     if vectors and not left:
         raise ArgumentError(f"B has shape {tuple(b.shape)}; expected matrices with left=False")
     if vectors:
-        return _solve(a, b.unsqueeze(-1)).squeeze(-1)
-    return _solve(a, b) if left else _solve(a.mT, b.mT).mT
+        return method(a, b.unsqueeze(-1)).squeeze(-1)
+    return method(a, b) if left else method(a.mT, b.mT).mT
 
 
 def qr(A: Tensor, mode: str = "reduced") -> _Factors:
@@ -88,19 +98,33 @@ def det(A: Tensor) -> Tensor:
 
     Its first two derivatives hold at any rank. Further ones are NaN near a singular matrix.
     """
-    if torch_internals.forward_mode_takes_functions() and has_kernels(A):
-        formulas = _det, _cofactors, _cofactors_change, _third_derivative
-        return forward_mode.derivative(formulas, 0, *autocast(A, dtype=torch.float32))
+    if _takes_tangents(A):
+        return torch_internals.traced_by_running(_forward_det)(*autocast(A, dtype=torch.float32))
     y: Tensor = _det(*autocast(A, dtype=torch.float32)) if serves(A) else torch.linalg.det(A)
     return y
 
 
 def slogdet(A: Tensor) -> _Factors:
     """Return each determinant's ``sign`` and ``logabsdet``, as ``torch.linalg.slogdet`` does."""
-    if not serves(A):
+    if not (serves(A) or _takes_tangents(A)):
         return cast(_Factors, torch.linalg.slogdet(A))
+    method = _slogdet if serves(A) else forward_mode.slogdet
     named = torch.return_types.linalg_slogdet  # type: ignore[attr-defined]
-    return cast(_Factors, named(_slogdet(*autocast(A, dtype=torch.float32))))
+    return cast(_Factors, named(method(*autocast(A, dtype=torch.float32))))
+
+
+def _takes_tangents(a: Tensor, *others: Tensor) -> bool:
+    """Tell whether ``forward_mode`` takes a call. PyTorch refuses what is not a square matrix."""
+    if not (torch_internals.in_forward_mode() and has_kernels(a, *others)):
+        return False
+    return a.dim() > 1 and a.shape[-2] == a.shape[-1]
+
+
+@torch_internals.hidden_from_compiler  # which would read it after a graph break
+def _forward_det(a: Tensor) -> Tensor:
+    if torch_internals.is_functionalizing() or torch_internals.compiles_without_tangents():
+        return forward_mode.det_by_factors(a)
+    return forward_mode.derivative((_det, _cofactors, _cofactors_change, _third_derivative), 0, a)
 
 
 def _run(function: Callable[..., Any], *operands: Tensor) -> Any:
@@ -220,8 +244,7 @@ def _third_derivative(a: Tensor, e: Tensor, f: Tensor) -> Tensor:
         return torch.zeros_like(a)
     dtype, (a, e, f) = a.dtype, map(widened, (a, e, f))
     inverse = _inv_or_nan(a).mT
-    condition = torch.linalg.matrix_norm(a, 1) * torch.linalg.matrix_norm(inverse, 1)
-    inverse = inverse * torch.where(condition < _WORST_CONDITION, 1, torch.nan)[..., None, None]
+    inverse = inverse * torch.where(is_well_conditioned(a, inverse), 1, torch.nan)[..., None, None]
     c, p, q = _cofactors(a), _matmul(e.mT, inverse), _matmul(f.mT, inverse)
     pq = _matmul(p, q)
     mixed = pq + _matmul(q, p) - trace(p) * q - trace(q) * p

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from convtune.core import dtypes
-from convtune.errors import OutOfMemoryError
+from convtune.errors import ArgumentError, OutOfMemoryError
 from convtune.interop import torch_internals
 from convtune.torch import flags
 
@@ -56,6 +56,7 @@ def define(
     def call(*inputs: Any) -> Any:
         is_watched = torch.compiler.is_compiling() or torch_internals.is_observed()
         if is_watched or any(map(_is_unusual, inputs)):
+            _refuse_tangents(name, inputs)
             return operator(*inputs)
         if torch.is_grad_enabled() and torch_internals.any_requires_grad(*inputs):
             return node.apply(*inputs)
@@ -78,6 +79,17 @@ def _guarded(kernel: Callable[..., Any]) -> Callable[..., Any]:
             raise TensorMemoryError(str(error)) from error
 
     return torch_internals.hidden_from_compiler(run)
+
+
+def _refuse_tangents(name: str, inputs: tuple[Any, ...]) -> None:
+    """An operator would drop a tangent. Only a backward pass can bring it one."""
+    if torch_internals.in_forward_mode() and any(
+        isinstance(value, Tensor) and torch_internals.has_tangent(value) for value in inputs
+    ):
+        raise ArgumentError(
+            f"a gradient with a forward-mode tangent reached convtune's {name}; "
+            "run the forward pass inside the same dual_level or jvp as the backward pass"
+        )
 
 
 def _is_unusual(value: Any) -> bool:

@@ -6,6 +6,10 @@ import convtune as ct
 
 torch = pytest.importorskip("torch")
 
+from torch.autograd import forward_ad  # noqa: E402
+from torch.func import functionalize, hessian, jacfwd, jacrev, jvp  # noqa: E402
+from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
+
 import convtune.torch as ctt  # noqa: E402
 from tests.torch.networks import assert_close  # noqa: E402
 
@@ -249,11 +253,142 @@ def test_det_of_dual_tensors(dtype):
     assert torch.autograd.gradgradcheck(ctt.det, given, check_fwd_over_rev=True)
 
 
+def seeded(*shape, dtype=torch.float64):
+    return torch.randn(shape, dtype=dtype, generator=torch.Generator().manual_seed(0))
+
+
+def in_one_graph(function, **options):
+    torch.compiler.reset()  # all results of a transform share one code object, and so its graphs
+    return torch.compile(function, backend="aot_eager", fullgraph=True, **options)
+
+
+def counted(function):
+    def call(a):
+        with FlopCounterMode(display=False):
+            return function(a)
+
+    return call
+
+
+def along(direction, function):
+    return lambda a: jvp(function, (a,), (direction,))[1]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+@pytest.mark.parametrize("wrap", [in_one_graph, counted])
+@pytest.mark.parametrize("transform", [jacfwd, hessian, lambda f: jacfwd(jacfwd(f))])
+def test_det_in_forward_mode_under_the_compiler_or_a_mode(wrap, transform):
+    regular = seeded(3, 3)
+    function = wrap(transform(ctt.det))
+    for a in (regular, regular[[0, 1, 1]]):
+        assert_close(function(a), transform(expanded)(a))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+def test_a_compiled_det_keeps_its_callers_tangent():
+    (a, direction), function = seeded(2, 3, 3), torch.compile(ctt.det, backend="aot_eager")
+    assert_close(function(a), expanded(a))
+    with forward_ad.dual_level():
+        found = forward_ad.unpack_dual(function(forward_ad.make_dual(a, direction))).tangent
+    assert_close(found, along(direction, expanded)(a))
+
+
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*", "ignore:.*get_attr.*")
 def test_det_can_be_linearized():
-    a, direction = torch.randn(2, 3, 3, dtype=torch.float64)
-    expected = torch.func.jvp(expanded, (a,), (direction,))[1]
-    assert_close(torch.func.linearize(ctt.det, a)[1](direction), expected)
+    regular, direction = seeded(2, 3, 3)
+    for a in (regular, regular[[0, 1, 1]]):
+        assert_close(torch.func.linearize(ctt.det, a)[1](direction), along(direction, expanded)(a))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex128])
+def test_functionalized_derivatives_of_det_are_right_or_nan(dtype):
+    a, e, f = seeded(3, 3, 4, 4, dtype=dtype)
+    a[1, 2], a[2, 2] = 1e-12 * a[1, 2], 0  # nearly singular, and singular
+    first, exact = along(e, ctt.det), along(e, expanded)
+    found = functionalize(first)(a)
+    assert_close(found[:2], exact(a)[:2])
+    assert found[2].isnan()
+    found = functionalize(along(f, first))(a)
+    assert_close(found[0], along(f, exact)(a)[0])
+    assert found[1:].isnan().all()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+def test_det_in_forward_mode_under_inference_mode():
+    with torch.inference_mode():
+        a, direction = seeded(2, 3, 3)
+        assert_close(along(direction, ctt.det)(a), along(direction, expanded)(a))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+def test_autograds_hessian_of_det_in_forward_mode():
+    a, options = seeded(3, 3)[[0, 1, 1]], {"outer_jacobian_strategy": "forward-mode"}
+    found = torch.autograd.functional.hessian(ctt.det, a, vectorize=True, **options)
+    assert_close(found, hessian(expanded)(a))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+def test_det_takes_no_batch_of_vectors_for_a_matrix():
+    with pytest.raises(RuntimeError, match="at least 2 dimensions"):
+        jacfwd(torch.vmap(ctt.det))(torch.eye(3))
+
+
+# Each beside the same function from operators whose forward rules PyTorch has right.
+NESTED = {
+    "logabsdet": (lambda a: ctt.slogdet(a).logabsdet, lambda a: expanded(a).abs().log()),
+    "sign": (lambda a: ctt.slogdet(a).sign * a.sum(), lambda a: expanded(a).sgn() * a.sum()),
+    "solve": (lambda a: ctt.solve(a, a[0].exp()), lambda a: a.inverse() @ a[0].exp()),
+    "vector": (lambda a: ctt.solve(a, a[0, 0].exp()), lambda a: a.inverse() @ a[0, 0].exp()),
+    "right": (lambda a: ctt.solve(a[0], a.exp(), left=False), lambda a: a.exp() @ a[0].inverse()),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+@pytest.mark.parametrize("name", NESTED)
+def test_derivatives_of_the_tangents_of_slogdet_and_solve(name, dtype):
+    def derivatives(function):
+        first = along(e, function)
+        reverse = torch.func.grad(lambda a: first(a).real.sum())
+        return function(a), first(a), along(f, first)(a), reverse(a)
+
+    a, e, f = seeded(3, 2, 3, 3, dtype=dtype)
+    for pair in zip(*map(derivatives, NESTED[name]), strict=True):
+        assert_close(*pair)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+@pytest.mark.parametrize("wrap", [in_one_graph, functionalize])
+@pytest.mark.parametrize("name", ["logabsdet", "solve"])
+def test_slogdet_and_solve_in_nested_forward_mode_under_other_tools(name, wrap):
+    a, (function, reference) = seeded(1, 3, 3), NESTED[name]
+    assert_close(wrap(jacfwd(jacfwd(function)))(a), jacrev(jacrev(reference))(a))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+@pytest.mark.parametrize("name", ["logabsdet", "solve"])
+def test_slogdet_and_solve_compile_in_forward_mode_with_free_sizes(name):
+    a, (function, reference) = seeded(2, 3, 3), NESTED[name]
+    found = in_one_graph(jacfwd(function), dynamic=True)(a)
+    assert_close(found, jacrev(reference)(a))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+def test_a_singular_matrix_in_forward_mode():
+    with forward_ad.dual_level():
+        a = forward_ad.make_dual(torch.ones(2, 2), torch.eye(2))
+        assert [part.item() for part in ctt.slogdet(a)] == [0, -torch.inf]
+        with pytest.raises(torch.linalg.LinAlgError):
+            ctt.solve(a, torch.ones(2))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+def test_a_backward_pass_drops_no_tangent():
+    a = seeded(3, 3).requires_grad_()
+    y = ctt.inv(a)
+    with forward_ad.dual_level(), pytest.raises(ct.ArgumentError, match="same dual_level"):
+        torch.autograd.grad(y, a, forward_ad.make_dual(*seeded(2, 3, 3)))
 
 
 def test_a_singular_matrixs_det_under_autograds_functions():
