@@ -107,7 +107,7 @@ class CallPlan:
         packed = form and second.forms.get(form)
         if selection is None or launcher is None or not selection.ready or (form and not packed):
             return None
-        first, bias, z, out = (0 if a is None else self._pointer(a) for a in (first, bias, z, out))
+        first, bias, z, out = [0 if a is None else self._pointer(a) for a in (first, bias, z, out)]
         second = packed[1] if packed else self._pointer(second)
         alpha = self._pointer(alpha) if self._has_scales else alpha
         arguments = first, second, out, bias, z, alpha, beta

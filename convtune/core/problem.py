@@ -2,6 +2,7 @@
 
 import functools
 from math import prod
+from operator import attrgetter
 from typing import NamedTuple
 
 from convtune.core.dtypes import EIGHT_BITS, ITEMSIZE, compute_dtype
@@ -22,6 +23,7 @@ ROLES = {FORWARD: ("x", "w", "y"), BACKWARD_DATA: ("y", "w", "x"), BACKWARD_FILT
 Shape = tuple[int, ...]
 Padding = tuple[tuple[int, int], ...]
 
+_SHAPES_OF = {pass_: attrgetter(*roles) for pass_, roles in ROLES.items()}
 # A new problem is asked for its shapes and its key dozens of times on its way to an algorithm.
 _recent = functools.lru_cache(64)
 
@@ -92,15 +94,14 @@ class Problem(NamedTuple):
     @property
     @_recent
     def y(self) -> Shape:
-        axes = zip(self.x[2:], self.w[2:], self.padding, self.stride, self.dilation, strict=True)
-        return (self.x[0], self.w[0], *(output_size(*axis) for axis in axes))
+        axes = self.x[2:], self.w[2:], self.padding, self.stride, self.dilation
+        return (self.x[0], self.w[0], *map(output_size, *axes))
 
     @property
     @_recent
     def shapes(self) -> tuple[Shape, Shape, Shape]:
         """The shapes of the pass's two operands and of its result."""
-        first, second, result = (getattr(self, role) for role in ROLES[self.pass_])
-        return first, second, result
+        return _SHAPES_OF[self.pass_](self)
 
     @property
     @_recent
@@ -176,11 +177,11 @@ class Problem(NamedTuple):
     def canonical(self) -> "Problem":
         """Return the one spelling of this problem: what cannot matter gets a fixed value."""
         kernel = self.w[2:]
-        axes = zip(self.x[2:], kernel, self.padding, self.stride, self.dilation, strict=True)
-        order_matters = not all(same_in_both_orders(shape) for shape in self.shapes)
+        axes = self.x[2:], kernel, self.padding, self.stride, self.dilation
+        order_matters = not all(map(same_in_both_orders, self.shapes))
         return self._replace(
             order=self.order if order_matters else NCHW,
-            padding=tuple(_canonical_padding(*axis) for axis in axes),
+            padding=tuple(map(_canonical_padding, *axes)),
             dilation=tuple(d if k > 1 else 1 for d, k in zip(self.dilation, kernel, strict=True)),
             flip=self.flip and prod(kernel) > 1,
             tf32=self.tf32 and self.dtype == "float32",
@@ -247,6 +248,7 @@ def memory_axes(rank: int, order: str) -> Shape:
     return tuple(range(rank)) if order == NCHW else (0, *range(2, rank), 1)
 
 
+@_recent
 def dense_strides(shape: Shape, order: str) -> Shape:
     """Return the strides, in elements, of a dense tensor with axes N, C, spatial."""
     strides, step = [0] * len(shape), 1
@@ -264,7 +266,9 @@ def _canonical_padding(
     size: int, kernel: int, padding: tuple[int, int], stride: int, dilation: int
 ) -> tuple[int, int]:
     """The padding after only sets the output's size. Equal padding has the most engines."""
-    before = padding[0]
+    before, after = padding
+    if before == after:
+        return before, before
     outputs = output_size(size, kernel, padding, stride, dilation)
     if output_size(size, kernel, (before, before), stride, dilation) == outputs:
         return before, before

@@ -74,7 +74,8 @@ class Run:
         view = self._results.get((buffer, step))
         if view is not None and view.shape == shape and view.stride() == strides:
             return view
-        size = max(1, prod(shape)) * dtype.itemsize
+        count = max(1, prod(shape))
+        size = count * dtype.itemsize
         if buffer not in self._buffers or len(self._buffers[buffer]) < size:
             # Drop the views of the old buffer, so that its memory is freed.
             self.prepared = {s: p for s, p in self.prepared.items() if p.buffer != buffer}
@@ -85,8 +86,8 @@ class Run:
         # Each result is centred. Two threads then keep to their own halves of the buffer.
         start = (len(self._buffers[buffer]) - size) // (2 * LINE) * LINE
         with torch.inference_mode(False):  # later calls may be outside that mode
-            part = torch.from_numpy(self._buffers[buffer][start : start + size])
-            view = part.view(dtype).as_strided(shape, strides)
+            part = torch.frombuffer(self._buffers[buffer], dtype=dtype, count=count, offset=start)
+            view = part.as_strided(shape, strides)
         self._results[buffer, step] = view
         return view
 

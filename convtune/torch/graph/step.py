@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import replace
 from typing import Any, cast
 
 import torch
@@ -17,6 +16,7 @@ from convtune.torch.graph import unfused
 from convtune.torch.graph.layer import Layer
 from convtune.torch.graph.run import Prepared, Run
 from convtune.torch.kernel import TensorPlan
+from convtune.tuning.select.selection import Selection
 from convtune.tuning.tuner import tuner
 
 # ``workload`` sets this to a function that is told each step's name and problem.
@@ -114,8 +114,8 @@ class Step:
         order = NHWC if self.layer.channels_last else NCHW
         # Equal layers share a plan, which holds no weights.
         plan = tuner.plans(TensorPlan, problem, order, x.dtype, x.device, index, run.conditions)
-        strides = tuple(dense_strides(shape, order) for shape in problem.shapes)
-        return plan, problem.shapes[2], strides
+        shapes = problem.shapes
+        return plan, shapes[2], tuple([dense_strides(shape, order) for shape in shapes])
 
     def _problem(self, x: Tensor, w: Tensor, bias: Any, z: Any, scales: Any) -> Problem:
         layer = self.layer
@@ -142,7 +142,7 @@ def _first_call(run: Run, plan: TensorPlan, given: Any) -> Tensor:
     if candidate.binder and run.has_room(candidate.workspace) and (bound := plan.bind(given)):
         run.enqueue(bound[0], given, bound)
         # Choosing has counted this call. No stretch may repeat it, since it would go uncounted.
-        run.queue.selections.append(replace(selection, ready=False, count_call=int))
+        run.queue.selections.append(Selection(candidate, selection.source, ready=False))
         return cast(Tensor, given[4])
     run.flush()
     return plan.run_on_views(given, selection)
