@@ -16,12 +16,17 @@ struct Arena {
 
     char* memory;
     Index used = 0;
+    // Lists of structs go to a thread's own stack instead, while that has room.
+    char* stack = nullptr;
+    Index room = 0;
 
     template <class Item = Real>
     Item* take(Index count, Index copies = 1) {
         Item* place = memory ? reinterpret_cast<Item*>(memory + used) : nullptr;
         Index bytes = min<__int128>(__int128(count) * copies * sizeof(Item), MOST_BYTES);
         used = min(used + round_up(bytes, 64), MOST_BYTES);
-        return place;
+        if (!std::is_class_v<Item> || !stack || bytes > room) return place;
+        room -= round_up(bytes, 64);
+        return reinterpret_cast<Item*>(stack + room);
     }
 };

@@ -37,7 +37,10 @@ class Team {
         int team = min(size, items);
         for (int thread = 0; thread < team; thread++) queues[thread] = {share(items, team, thread)};
         auto serve = [&](int thread) {
-            Arena arena{buffers + thread * thread_bytes};
+            // A network's layers share a workspace, so another core may have used these buffers
+            // last. No other core has used this stack.
+            alignas(64) char stack[8192];
+            Arena arena{buffers + thread * thread_bytes, 0, stack, sizeof stack};
             Worker worker(owner, arena);
             for (int turn = 0; turn < team; turn++) {
                 Queue& queue = queues[(thread + turn) % team];
