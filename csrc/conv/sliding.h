@@ -1,8 +1,9 @@
 // The depthwise layers of mobile networks: channels-last, 3, 5 or 7 taps wide, at stride 1 or 2.
 //
 // `Depthwise` serves far more layers, and pays for that at every vector. Here a window of
-// neighbouring positions lists its cells' addresses once, with a row of zeros for the padding. Then
-// one tight loop takes it through all channels. A last, partial vector overlaps the one before it.
+// neighbouring positions lists its cells' addresses once, with a row of zeros for the padding. Each
+// vector of channels then goes down a column of such windows, so the cells and taps that they share
+// stay in L1. A last, partial vector overlaps the one before it.
 #pragma once
 
 #include "base/team.h"
@@ -18,7 +19,7 @@ class Sliding {
           source(plan.source_shape(), channels, true), target(plan.target_shape(), channels, true),
           each_vector(plan.taps() * LANES), size(vectors * each_vector),
           parts(sums_filter() ? min(plan.position_parts, plan.tiles()) : 1),
-          panels(memory.take(size, plan.frozen ? 0 : parts)) {
+          panels(memory.take(size, plan.frozen ? 0 : parts)), height(streams() ? 1 : TALLEST) {
         team.reserve(*this, plan, memory);
     }
 
@@ -60,7 +61,7 @@ class Sliding {
     }
 
   private:
-    static constexpr int MOST_CELLS = (WINDOW - 1) * 2 + 7;
+    static constexpr int MOST_CELLS = (WINDOW - 1) * 2 + 7, TALLEST = 8;
 
     // One row of the source that a window reads.
     struct Line {
@@ -74,12 +75,26 @@ class Sliding {
         }
     };
 
+    struct Window {
+        Index offset;  // in the target
+        const Line *lines, *end;
+    };
+
+    // Windows that lie below each other, and have `width` positions each.
+    struct Column {
+        Window windows[TALLEST];
+        Index height, width;
+
+        const Window* begin() const { return windows; }
+        const Window* end() const { return windows + height; }
+    };
+
     struct Worker {
-        Line *lines, *end;
+        Line* lines;
         Real *zeros, *partial;
 
         Worker(const Sliding& owner, Arena& arena)
-            : lines(arena.take<Line>(owner.plan.kernel[1] * owner.plan.kernel[2])),
+            : lines(arena.take<Line>(owner.height * owner.plan.kernel[1] * owner.plan.kernel[2])),
               zeros(arena.take(owner.channels)),
               partial(arena.take(owner.sums_filter() * owner.size)) {
             if (zeros) std::fill_n(zeros, owner.channels, 0);
@@ -93,7 +108,15 @@ class Sliding {
     const Index each_vector, size;  // of a panel
     const Index parts;              // partial sums of the filter's gradient
     Real* const panels;
+    const Index height;  // of a column
     Team<Worker> team;
+
+    // With few taps, a layer waits for what lies beyond L2 or in another core's. It is then read in
+    // the order in which it lies, and fetched ahead.
+    bool streams() const {
+        const double bytes = plan.activations() * sizeof(Real) / plan.threads();
+        return plan.taps() <= 9 && (plan.position_parts > 1 || bytes > CACHES.core);
+    }
 
     bool sums_filter() const { return plan.pass == BACKWARD_FILTER; }
     INLINE Index first_channel(Index vector) const { return min(vector * LANES, channels - LANES); }
@@ -117,36 +140,51 @@ class Sliding {
         });
     }
 
-    // Rows of padding are left out.
-    APART void list_lines(const Real* data, Worker& worker, Index n, Index d, Index h) const {
-        worker.end = worker.lines;
+    // Returns the end of the list. Rows of padding are left out.
+    APART Line* list_lines(const Real* data, Line* end, Index n, Index d, Index h) const {
         for (Index i = 0; i < plan.kernel[1]; i++)
             for (Index j = 0; j < plan.kernel[2]; j++) {
-                const Index depth = first_cell(1, d) + i * plan.dilation[1];
-                const Index height = first_cell(2, h) + j * plan.dilation[2];
-                if (!source.has(1, depth) || !source.has(2, height)) continue;
-                worker.end->start = data + source.offset(n, depth, height, 0);
-                worker.end++->first_tap = (i * plan.kernel[2] + j) * plan.kernel[3] * LANES;
+                const Index slice = first_cell(1, d) + i * plan.dilation[1];
+                const Index row = first_cell(2, h) + j * plan.dilation[2];
+                if (!source.has(1, slice) || !source.has(2, row)) continue;
+                end->start = data + source.offset(n, slice, row, 0);
+                end++->first_tap = (i * plan.kernel[2] + j) * plan.kernel[3] * LANES;
             }
+        return end;
     }
 
-    // Calls visit(offset in the target, positions) for each window of a box, with its cells listed.
+    // Lists the cells that some lines give to the windows at `w`.
+    template <int Cells>
+    INLINE void list_cells(Worker& worker, const Line* end, Index w) const {
+        const Index first = first_cell(3, w), before = min<Index>(-first, Cells);
+        const Index beyond = max<Index>(source.shape[3] - first, 0), pitch = channels;
+        for (Line* line = worker.lines; line < end; line++) {
+            const Real* cell = line->start + first * pitch;
+            UNROLL for (int i = 0; i < Cells; i++, cell += pitch) line->cells[i] = cell;
+            for (Index i = 0; i < before; i++) line->cells[i] = worker.zeros;
+            for (Index i = beyond; i < Cells; i++) line->cells[i] = worker.zeros;
+        }
+    }
+
+    // Calls visit(column) for each column of a box, with its cells listed.
     template <int Cells, class Visit>
-    INLINE void each_window(const Real* data, Worker& worker, const Box& box, Visit visit) const {
-        each_row(box.size, [&](Index n, Index d, Index h) INLINED {
-            n += box.start[0], d += box.start[1], h += box.start[2];
-            list_lines(data, worker, n, d, h);
-            const Index row = target.offset(n, d, h, 0), pitch = channels;
-            for (Index w = box.start[3], end = w + box.size[3]; w < end; w += WINDOW) {
-                const Index first = first_cell(3, w), before = min<Index>(-first, Cells);
-                const Index beyond = max<Index>(source.shape[3] - first, 0);
-                for (Line* line = worker.lines; line < worker.end; line++) {
-                    const Real* cell = line->start + first * pitch;
-                    UNROLL for (int i = 0; i < Cells; i++, cell += pitch) line->cells[i] = cell;
-                    for (Index i = 0; i < before; i++) line->cells[i] = worker.zeros;
-                    for (Index i = beyond; i < Cells; i++) line->cells[i] = worker.zeros;
-                }
-                visit(row + w * pitch, min<Index>(WINDOW, end - w));
+    INLINE void each_column(const Real* data, Worker& worker, const Box& box, Visit visit) const {
+        const Index bands[AXES] = {box.size[0], box.size[1], ceil_div(box.size[2], height), 1};
+        each_row(bands, [&](Index n, Index d, Index band) INLINED {
+            n += box.start[0], d += box.start[1];
+            Column column;
+            column.height = min(height, box.size[2] - band * height);
+            Line* end = worker.lines;
+            for (Index r = 0, h = box.start[2] + band * height; r < column.height; r++, h++) {
+                Line* const lines = std::exchange(end, list_lines(data, end, n, d, h));
+                column.windows[r] = {target.offset(n, d, h, box.start[3]), lines, end};
+            }
+            for (Index w = 0; w < box.size[3]; w += WINDOW) {
+                list_cells<Cells>(worker, end, box.start[3] + w);
+                column.width = min<Index>(WINDOW, box.size[3] - w);
+                visit(column);
+                for (Index r = 0; r < column.height; r++)
+                    column.windows[r].offset += WINDOW * channels;
             }
         });
     }
@@ -164,12 +202,12 @@ class Sliding {
     struct Upcoming {
         const Real *runs[Stride], *targets;
 
-        INLINE Upcoming(const Sliding& owner, const Worker& worker, int cells, const Real* target)
-            : targets(target + max<Index>(WINDOW * owner.channels, 512)) {
+        INLINE Upcoming(Index channels, const Window& window, int cells, const Real* target)
+            : targets(target + window.offset + max<Index>(WINDOW * channels, 512)) {
+            const Index distance = max<Index>(cells - cells / 2, 512 / channels) * channels;
             UNROLL for (int i = 0; i < Stride; i++) {
-                const bool has_line = worker.end - worker.lines > i;
-                runs[i] = has_line ? worker.end[-1 - i].cells[cells / 2] : worker.zeros;
-                runs[i] += max<Index>(cells - cells / 2, 512 / owner.channels) * owner.channels;
+                const bool has_line = window.end - window.lines > i;
+                runs[i] = has_line ? window.end[-1 - i].cells[cells / 2] + distance : targets;
             }
         }
 
@@ -184,36 +222,44 @@ class Sliding {
                         const Range own, bool ends_run) const {
         constexpr int CELLS = (WINDOW - 1) * Stride + Taps;
         const Output& result = operands.result;
-        const Index pitch = channels, last = min((own.first + own.count) * LANES, channels);
+        const Index last = min((own.first + own.count) * LANES, channels);
         Index left = box.positions();
-        each_window<CELLS>(operands.first, worker, box, [&](Index offset, Index count) INLINED {
-            left -= count;
-            const bool fetches = own.count == vectors && (left > 0 || !ends_run);
-            const Line *lines = worker.lines, *end = worker.end;
-            const Output y = result.from(offset, 0);
-            const Upcoming<Stride> upcoming(*this, worker, CELLS, y.data);
-            // Overlapping vectors write some results twice, which must not add z twice.
-            const bool is_plain = count == WINDOW && y.z != y.data && !y.scales && y.alpha == 1;
+        each_column<CELLS>(operands.first, worker, box, [&](const Column& column) INLINED {
+            left -= column.width;
+            const bool fetches = height == 1 && own.count == vectors && (left > 0 || !ends_run);
+            const Upcoming<Stride> upcoming(channels, column.windows[0], CELLS, result.data);
             for (Index v = own.first; v < own.first + own.count; v++) {
-                const Index at = min(v * LANES, pitch - LANES);
-                const Real* taps = panel + v * each_vector;
                 if (fetches) upcoming.fetch(v);
-                Vector sums[WINDOW][1] = {};
-                for (const Line* line = lines; line < end; line++)
-                    slide<Taps, Stride>(sums, taps + line->first_tap, LANES, WINDOW, line->at(at));
-                if (is_plain && at >= own.first * LANES) {  // other threads' channels stay theirs
-                    const Output from = y.from(at, at);
-                    Output{from.data, from.bias, from.z, 1, y.beta, y.slope, y.activation}
-                        .put(sums, LANES, [&](int r) INLINED { return r * pitch; },
-                             [](int) INLINED { return true; });
-                } else {
-                    Real copy[WINDOW + 1][LANES];
-                    UNROLL for (int r = 0; r < WINDOW; r++) store(copy[r], sums[r][0]);
-                    put_rows(y, copy[0] + v * LANES - at, v * LANES, count);
-                }
+                descend<Taps, Stride>(result, panel + v * each_vector, column, v, v == own.first);
             }
         });
         target.finish(result, box, {own.first * LANES, last - own.first * LANES});
+    }
+
+    // Takes one vector of channels down a column.
+    template <int Taps, int Stride>
+    INLINE void descend(const Output& result, const Real* taps, const Column& column, Index vector,
+                        bool is_first) const {
+        const Index pitch = channels, at = first_channel(vector), width = column.width;
+        const Output y = result.from(at, at);
+        // An overlapping vector must not add z twice, nor write another thread's channels.
+        const bool is_whole = at == vector * LANES || (y.z != y.data && !is_first);
+        const bool is_plain = is_whole && !y.scales && y.alpha == 1;
+        for (const auto [offset, lines, end] : column) {
+            Vector sums[WINDOW][1] = {};
+            for (const Line* line = lines; line < end; line++)
+                slide<Taps, Stride>(sums, taps + line->first_tap, LANES, width, line->at(at));
+            if (is_plain) {
+                const Output plain{y.data, y.bias, y.z, 1, y.beta, y.slope, y.activation};
+                plain.from(offset, 0).put(sums, LANES, [&](int r) INLINED { return r * pitch; },
+                                          [&](int r) INLINED { return r == 0 || r < width; });
+            } else {
+                Real copy[WINDOW + 1][LANES];
+                UNROLL for (int r = 0; r < WINDOW; r++) store(copy[r], sums[r][0]);
+                const Index first = vector * LANES;
+                put_rows(result.from(offset, 0), copy[0] + first - at, first, width);
+            }
+        }
     }
 
     // Any epilogue, and only the channels that the vector before has left.
@@ -262,21 +308,23 @@ class Sliding {
                          Range own) const {
         constexpr int CELLS = (WINDOW - 1) * Stride + Taps;
         const Index pitch = channels;
-        const bool fetches = own.count == vectors;
-        each_window<CELLS>(operands.first, worker, box, [&](Index offset, Index count) INLINED {
-            const Line *lines = worker.lines, *end = worker.end;
-            const Real* dy = operands.second + offset;
-            const Upcoming<Stride> upcoming(*this, worker, CELLS, dy);
+        const bool fetches = height == 1 && own.count == vectors;
+        each_column<CELLS>(operands.first, worker, box, [&](const Column& column) INLINED {
+            const Index width = column.width;
+            const Upcoming<Stride> upcoming(pitch, column.windows[0], CELLS, operands.second);
             for (Index v = own.first; v < own.first + own.count; v++) {
                 const Index at = min(v * LANES, pitch - LANES);
                 Real* totals = worker.partial + v * each_vector;
                 if (fetches) upcoming.fetch(v);
-                Vector factors[WINDOW];
-                UNROLL for (int r = 0; r < WINDOW; r++)
-                    factors[r] = r < count ? load(dy + r * pitch + at) : Vector{};
-                for (const Line* line = lines; line < end; line++)
-                    gather<Taps, Stride>(totals + line->first_tap, LANES, factors, count,
-                                         line->at(at));
+                for (const auto [offset, lines, end] : column) {
+                    const Real* dy = operands.second + offset + at;
+                    Vector factors[WINDOW];
+                    UNROLL for (int r = 0; r < WINDOW; r++)
+                        factors[r] = r < width ? load(dy + r * pitch) : Vector{};
+                    for (const Line* line = lines; line < end; line++)
+                        gather<Taps, Stride>(totals + line->first_tap, LANES, factors, width,
+                                             line->at(at));
+                }
             }
         });
     }
