@@ -10,7 +10,7 @@
 
 namespace {
 
-// Returns the bytes of the first core's cache at level 2 or 3, or 0 if the system does not say.
+// Returns the bytes of the first core's cache for data at a level, or 0 if the system does not say.
 Index size_at(int level);
 
 #if defined _WIN32
@@ -19,7 +19,8 @@ Index size_at(int level) {
     DWORD bytes = sizeof parts;
     if (!GetLogicalProcessorInformation(parts, &bytes)) return 0;
     for (const auto* part = parts; part < parts + bytes / sizeof *parts; part++)
-        if (part->Relationship == RelationCache && part->Cache.Level == level)
+        if (part->Relationship == RelationCache && part->Cache.Level == level &&
+            part->Cache.Type != CacheInstruction)
             return part->Cache.Size;
     return 0;
 }
@@ -32,6 +33,7 @@ Index setting(const char* name) {
 
 // On Apple's own chips, the cores of a cluster share L2, and there is no L3.
 Index size_at(int level) {
+    if (level == 1) return setting("hw.l1dcachesize");
     const Index sharers = setting("hw.perflevel0.cpusperl2");
     if (sharers > 2) return setting("hw.perflevel0.l2cachesize") / (level == 2 ? sharers : 1);
     return setting(level == 2 ? "hw.l2cachesize" : "hw.l3cachesize");
@@ -48,6 +50,7 @@ Index attribute(int cache, const char* name) {
     return std::fclose(file), number;
 }
 
+// The cache for data is listed before the one for instructions.
 Index size_at(int level) {
     for (int cache = 0; Index found = attribute(cache, "level"); cache++)
         if (found == level) return attribute(cache, "size") * 1024;
@@ -60,7 +63,7 @@ Caches measure() {
     const Index second = size_at(2), third = size_at(3);
     const Index core = second ? min(2 * second, max(second, MIB)) : MIB;
     // Other cores use the last level too. The limits keep a virtual machine's odd report harmless.
-    return {std::clamp(core, MIB / 2, 4 * MIB),
+    return {max(size_at(1), MIB / 32), std::clamp(core, MIB / 2, 4 * MIB),
             third ? std::clamp(third / 2, 4 * MIB, 32 * MIB) : 16 * MIB};
 }
 

@@ -4,6 +4,7 @@
 #include "base/index.h"
 
 struct Caches {
+    Index first;   // L1's, for data
     Index core;    // what one core reaches quickly: its L2, and the near part of L3 if L2 is small
     Index shared;  // what a call can count on in the last level
 };

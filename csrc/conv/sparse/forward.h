@@ -51,9 +51,8 @@ class SparseDirect : public Direct<false> {
   private:
     // A row's sums take 8 to 12 registers. The more, the fewer times are its zeros looked for.
     static constexpr int LEAST_PANELS = 8 / MOST_VECTORS, MOST_PANELS = 12 / MOST_VECTORS;
-    // With a greater share of values that are not zeros, the dense product is quicker. The figure
-    // for AVX-512 is cautious, since it has not been measured.
-    static constexpr double MOST_DENSITY = VECTOR_BYTES == 32 ? 0.6 : 0.4;
+    // With a greater share of values that are not zeros, the dense product is quicker.
+    static constexpr double MOST_DENSITY = 0.6;
 
     const bool serves;
     const Index panels;  // in a product
@@ -76,7 +75,7 @@ class SparseDirect : public Direct<false> {
         const Real* middle = patch.data + phases->taps[phases->tap_count / 2].a;
         Index found = 0, looked = 0;
         for (Index row = 0; row < phases->row_count; row += 13, looked += plan.channels)
-            for (Index at = 0; at < plan.channels; at += SPARSE_STEP)
+            for (Index at = 0; at < plan.channels; at += MASK_BITS)
                 found += __builtin_popcountll(
                     nonzeros(middle + phases->rows[row].a + at, plan.channels - at));
         return found < MOST_DENSITY * looked;

@@ -9,13 +9,12 @@
 #include "base/transfer.h"
 #include "conv/product.h"
 
-constexpr Index SPARSE_STEP = 2048 / VECTOR_BYTES;  // channels at a time
-static_assert(SPARSE_STEP <= 64, "each has a bit");
+constexpr Index MASK_BITS = 64;
 
-// Returns a bit for each of up to SPARSE_STEP values, which is set unless the value is zero.
+// Returns a bit for each of up to MASK_BITS values, which is set unless the value is zero.
 INLINE std::uint64_t nonzeros(const Real* values, Index count) {
     std::uint64_t bits = 0;
-    UNROLL for (Index at = 0; at < SPARSE_STEP; at += LANES)
+    UNROLL for (Index at = 0; at < MASK_BITS; at += LANES)
         if (at < count) bits |= std::uint64_t(bits_of(load(values + at) != 0)) << at;
     return bits;
 }
@@ -32,9 +31,9 @@ class SparseProduct {
     // `following` is the first panel of the next product.
     APART void run(const Real* following) const {
         for (Index number = 0; number < p.segment_count; number++)
-            for (Index at = 0; at < p.length; at += SPARSE_STEP) {
+            for (Index at = 0; at < p.length; at += most) {
                 const Segment part{p.segments[number].a + at, p.segments[number].b + at * p.b_step};
-                const Index count = min(SPARSE_STEP, p.length - at);
+                const Index count = min(most, p.length - at);
                 const bool is_last = number == p.segment_count - 1 && at + count == p.length;
                 const Real* coming = is_last ? following : p.b + part.b + count * p.b_step;
                 step(part, count, number == 0 && at == 0, is_last, coming);
@@ -45,13 +44,15 @@ class SparseProduct {
     const Product& p;
     const Index panel_step;
     Real* const sums;
+    // The channels of one step. Their weights must fit L1, in the widest product too.
+    const Index most = CACHES.first >= MASK_BITS * 12 * VECTOR_BYTES ? MASK_BITS : MASK_BITS / 2;
 
     // Takes `count` channels of each row, and meanwhile fetches the next step's weights.
     INLINE void step(Segment part, Index count, bool is_first, bool is_last,
                      const Real* coming) const {
-        const Real *panels[Panels], *const all_fetched = coming + SPARSE_STEP * PANEL_WIDTH;
+        const Real *panels[Panels], *const all_fetched = coming + most * PANEL_WIDTH;
         UNROLL for (Index i = 0; i < Panels; i++) panels[i] = pinned(p.b + part.b + i * panel_step);
-        const Index pace = ceil_div(SPARSE_STEP * PANEL_WIDTH / LINE, p.row_count) * LINE;
+        const Index pace = ceil_div(most * PANEL_WIDTH / LINE, p.row_count) * LINE;
         Real* kept = sums;
         // The CPU mispredicts where a row's terms end. It recovers sooner if the next row's bits
         // are at hand, so they are found one row ahead.
