@@ -40,6 +40,10 @@ def dtype_of(dtype: torch.dtype) -> np.dtype[Any]:
     return numpy_dtype(str(dtype).removeprefix("torch."))
 
 
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
 def refuse_gradient(tensor: Tensor, name: str) -> None:
     """Refuse a tensor that needs a gradient, which a function of arrays would lose."""
     if (tensor.requires_grad and torch.is_grad_enabled()) or torch_internals.has_tangent(tensor):

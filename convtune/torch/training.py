@@ -25,6 +25,7 @@ from convtune import backends
 from convtune.backends.cpu.compiled import launches
 from convtune.backends.cpu.compiled.launches import Kernel, Sampling
 from convtune.interop import torch_internals
+from convtune.interop.tensors import address
 from convtune.torch import flags
 from convtune.torch.operators import PLAIN
 
@@ -127,10 +128,6 @@ class _Marked(Tensor):
         return func(*args, **kwargs) if y is None else y
 
 
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
-
-
 def _run(routine: str, x: Tensor, y: Tensor, **fields: Any) -> None:
     samples, channels, *cells = x.shape
     kernel = Kernel(
@@ -170,7 +167,7 @@ class _BatchNorm(Function):
     def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, *rest: Any) -> Tensor:
         *running, momentum, ctx.eps = rest
         y, mean, inverse = x.new_empty(x.shape), x.new_empty(x.shape[1]), x.new_empty(x.shape[1])
-        gain, shift, *statistics = map(_address, (weight, bias, mean, inverse, *running))
+        gain, shift, *statistics = map(address, (weight, bias, mean, inverse, *running))
         fields = {"gain": gain, "shift": shift, "statistics": tuple(statistics)}
         _run("batch_norm", x, y, momentum=momentum, epsilon=ctx.eps, **fields)
         # What PyTorch saves, in its order: a checkpoint's two runs may not both come here.
@@ -236,8 +233,8 @@ class _Relu6(Function):
             passed = bits.flatten(2)[..., : prod(grad.shape[2:])].reshape(grad.shape) != 0
             return torch.where(passed, grad, 0), None, None, None, None
         dx, *sums = found = x.new_empty(x.shape), torch.empty_like(mean), torch.empty_like(mean)
-        z, gain, words = map(_address, (grad, weight, mask))
-        statistics = tuple(map(_address, (mean, inverse, None, None, *sums)))
+        z, gain, words = map(address, (grad, weight, mask))
+        statistics = tuple(map(address, (mean, inverse, None, None, *sums)))
         _run("masked_norm_gradient", x, dx, z=z, gain=gain, mask=words, statistics=statistics)
         wanted = zip(found, ctx.needs_input_grad[1:], strict=False)
         return None, *(each if is_wanted else None for each, is_wanted in wanted), None

@@ -113,8 +113,14 @@ def shuffled(m, y):
     return [shuffle(torch.cat([y, m.other(y), *[y] * more], 1), 2 + more) for more in range(4)]
 
 
+def tokens(m, y):
+    rows = m.norm(y.flatten(2).transpose(1, 2))
+    joined = torch.cat([m.norm.bias.expand(y.shape[0], 1, -1), rows, rows * 2], 1)
+    return [m.up(m.norm(joined)), m.norm(m.norm(y.transpose(1, 3)).transpose(1, 2))]
+
+
 FUNCTIONS = pooled, upsampled, concatenated, gated, linear, sliced, broadcast, summed, padded
-FUNCTIONS += reduced, shuffled
+FUNCTIONS += reduced, shuffled, tokens
 
 
 def model_of(function):
@@ -320,6 +326,35 @@ def test_what_pytorch_computes_between_steps_is_read_anew():
     fast = ctt.optimize(model, torch.randn(1, 3, 5, 5))
     for x in torch.randn(6, 1, 3, 5, 5):
         assert_like_eager(fast, model, x)
+
+
+@pytest.mark.parametrize("width", [1, 6, 40])
+def test_a_sum_of_two_orders_in_memory(width):
+    def forward(m, y):
+        other = m.other(y).flip(1).contiguous()
+        return [m.other(y + other), m.other(other * y), m.other(y - y.transpose(2, 3))]
+
+    model, xs = model_of(forward), torch.randn(4, 2, 3, width, width)
+    fast = ctt.optimize(model, xs[0])
+    for x in xs:
+        assert_like_eager(fast, model, x)
+    if launches.has_layers("float32"):
+        assert computed_by_pytorch(fast, x) == {"flip"}
+
+
+def test_a_repeated_stretch_copies_its_windows_anew_in_any_mode(monkeypatch):
+    def forward(m, y):
+        windows = y.reshape(1, CHANNELS, 2, 3, 2, 3).permute(0, 2, 4, 1, 3, 5)
+        return [m.other(m.other(windows.reshape(4, CHANNELS, 3, 3)))]
+
+    model, xs = model_of(forward), torch.randn(8, 1, 3, 6, 6)
+    fast, flushes, run = ctt.optimize(model, xs[0]), [], launches.run
+    monkeypatch.setattr(launches, "run", lambda *given: flushes.append(run(*given)))
+    for number, x in enumerate(xs):
+        flushes.clear()
+        with torch.inference_mode(number < 5):
+            assert_like_eager(fast, model, x)
+    assert len(flushes) == 1
 
 
 def test_small_constants_are_computed_once_and_never_shared_with_the_caller():

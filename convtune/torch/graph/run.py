@@ -109,15 +109,21 @@ class Run:
                 selection.count_call()
 
     def dense(self, tensor: Tensor, strides: Shape, alignment: int = 1) -> Tensor:
-        """Return an aligned tensor that is dense with these strides, copied only if it must be."""
+        """Return an aligned tensor that is dense with these strides, copied only if it must be.
+
+        On a CPU, whose ``alignment`` is 1, the copy is only queued.
+        """
         is_aligned = alignment == 1 or tensor.data_ptr() % alignment == 0
         if is_aligned and has_strides(tensor, strides):
             return tensor
-        if alignment == 1:
-            if (copy := self.transposed(tensor, strides)) is not None:
-                return copy
-            self.flush()
-        return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+        if alignment > 1:
+            return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+        if (copy := self.transposed(tensor, strides)) is None:
+            # PyTorch's copy waits its turn too, so that a stretch can repeat it.
+            with torch.inference_mode(False):
+                target = copy = tensor.new_empty_strided(tensor.shape, strides)
+            self.enqueue((lambda _: target.copy_(tensor), 0))
+        return copy
 
     def transposed(self, tensor: Tensor, strides: Shape) -> Tensor | None:
         """Queue a CPU tensor's copy with dense strides, if the compiled kernel can make it."""

@@ -7,12 +7,14 @@ from torch import Tensor
 from torch.fx import Node
 
 from convtune.backends.cpu.compiled.launches import Kernel, Operand, Piece
-from convtune.torch.graph.between.step import KernelStep, Values, Work, address, are_float32
+from convtune.core.problem import Shape
+from convtune.interop.tensors import address
+from convtune.torch.graph.between.step import KernelStep, Values, Work, are_float32
 from convtune.torch.graph.chain import Chain, activation_of
 from convtune.torch.graph.constants import Constants
 from convtune.torch.graph.nodes import arguments, is_alike, nodes_in, operator_name
 from convtune.torch.graph.run import Run
-from convtune.torch.graph.strided import as_map
+from convtune.torch.graph.strided import Three, as_map
 
 
 def read(chain: Chain, weights: Constants) -> KernelStep | None:
@@ -53,8 +55,13 @@ class Map(KernelStep):
 
     def _work(self, run: Run, values: Values) -> Work | None:
         whole, operands = values(self.overwrites), values(self._operands)
-        forms = [(v.shape, v.stride()) if isinstance(v, Tensor) else ((), ()) for v in operands]
-        if (found := as_map((whole.shape, whole.stride()), *forms)) is None:
+        if not (found := _as_map(whole, operands)) and (alone := _as_map(whole, [whole])):
+            # Such as the sum of a channels-last tensor and one of PyTorch's.
+            is_large = [isinstance(v, Tensor) and v.shape == whole.shape for v in operands]
+            pairs = zip(operands, is_large, strict=True)
+            operands = [run.dense(v, alone[0]) if copies else v for v, copies in pairs]
+            found = _as_map(whole, operands)
+        if found is None:
             return None
         strides, rows, steps = found
         x, *terms = (Operand(_address(v), *own) for v, own in zip(operands, steps, strict=True))
@@ -75,6 +82,11 @@ class _Activation(Map):
 
     def _function(self) -> dict[str, Any]:
         return self._own
+
+
+def _as_map(whole: Tensor, operands: list[Any]) -> tuple[Shape, Three, list[Three]] | None:
+    forms = [(v.shape, v.stride()) if isinstance(v, Tensor) else ((), ()) for v in operands]
+    return as_map((whole.shape, whole.stride()), *forms)
 
 
 def _address(value: Tensor | c_float | None) -> int:

@@ -13,11 +13,11 @@ from torch.fx import Node
 
 from convtune.backends.cpu.compiled.launches import Kernel
 from convtune.core.problem import NCHW, Shape, dense_strides
+from convtune.interop.tensors import address
 from convtune.torch.graph.between.step import (
     KernelStep,
     Values,
     Work,
-    address,
     are_float32,
     is_channels_last,
 )
@@ -25,7 +25,7 @@ from convtune.torch.graph.chain import Chain
 from convtune.torch.graph.constants import Constants
 from convtune.torch.graph.nodes import arguments, example, is_alike, nodes_in, operator_name
 from convtune.torch.graph.run import Run, rows_of
-from convtune.torch.graph.strided import as_reduction
+from convtune.torch.graph.strided import Three, as_reduction
 
 _LONGEST_ROW = 16384  # of a layer norm, whose sums are in single precision
 _REDUCTIONS = {"mean": "mean", "sum": "sum", "linalg_vector_norm": "norm"}  # and their kernels
@@ -61,10 +61,9 @@ class _Norm(KernelStep):
         self.overwrites, self._terms = given["input"], (given["weight"], given["bias"])
         self._options = {"epsilon": given["eps"], "groups": groups}
 
-    def _normalized(self, run: Run, values: Values, y: Tensor, rows: tuple[int, int, int]) -> Work:
-        x, given = values(self.overwrites), values(self._terms)
-        gain, shift = (None if t is None else _dense_floats(run, t) for t in given)
-        arrays = {"x": x.data_ptr(), "gain": address(gain), "shift": address(shift)}
+    def _normalized(self, run: Run, values: Values, x: Tensor, y: Tensor, rows: Three) -> Work:
+        gain, shift = (None if t is None else _dense_floats(run, t) for t in values(self._terms))
+        arrays: Any = {"x": x.data_ptr(), "gain": address(gain), "shift": address(shift)}
         options = arrays | self._options | self._activation
         return Work(y, [Kernel(self.label, *rows, y.data_ptr(), rows[2], **options)], (gain, shift))
 
@@ -76,7 +75,7 @@ class _GroupNorm(_Norm):
         x = values(self.overwrites)
         if not is_channels_last(x):
             return None
-        return self._normalized(run, values, self._result(run, x, x.shape), rows_of(x))
+        return self._normalized(run, values, x, self._result(run, x, x.shape), rows_of(x))
 
     def _in_pytorch(self, known: dict[Node, Any]) -> Any:
         x, gain, shift = map(known.get, (self.overwrites, *self._terms))  # type: ignore[arg-type]
@@ -89,10 +88,11 @@ class _LayerNorm(_Norm):
 
     def _work(self, run: Run, values: Values) -> Work | None:
         x = values(self.overwrites)
-        if not x.is_contiguous() or x.shape[-1] > _LONGEST_ROW:
+        if x.shape[-1] > _LONGEST_ROW:
             return None
-        y = self._result(run, x, x.shape, dense_strides(tuple(x.shape), NCHW))
-        return self._normalized(run, values, y, (1, x.shape[:-1].numel(), x.shape[-1]))
+        strides = dense_strides(tuple(x.shape), NCHW)
+        x, y = run.dense(x, strides), self._result(run, x, x.shape, strides)
+        return self._normalized(run, values, x, y, (1, x.shape[:-1].numel(), x.shape[-1]))
 
 
 class _Reduction(KernelStep):

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from convtune.backends.cpu.compiled.launches import MOST_PIECES, Kernel, Operand, Piece, Sampling
-from convtune.core.problem import NHWC, dense_strides
+from convtune.core.problem import NCHW, NHWC, dense_strides
 from convtune.torch.graph.between import sampling
 from convtune.torch.graph.between.step import KernelStep, Values, Work, are_float32
 from convtune.torch.graph.chain import Chain
@@ -19,6 +19,8 @@ from convtune.torch.graph.folding import are_finite, batch_norm_of, scale_and_bi
 from convtune.torch.graph.linear import LAYER
 from convtune.torch.graph.nodes import arguments, example, operator_name
 from convtune.torch.graph.run import Run, has_strides, rows_of
+
+_LONGEST_ROW = 2**18  # one thread copies a row, so PyTorch is quicker with longer ones
 
 
 def read(chain: Chain, weights: Constants) -> KernelStep | None:
@@ -67,7 +69,13 @@ class _Pieces(KernelStep):
 
     def _work(self, run: Run, values: Values) -> Work | None:
         given = [values(node) for node, _ in self._parts]
-        if not any(map(_pitch, given)) or not all(map(Tensor.numel, given)):
+        if not all(map(Tensor.numel, given)):
+            return None
+        largest = max(given, key=Tensor.numel)
+        is_short = sum(x.numel() // len(x) for x in given) <= _LONGEST_ROW
+        if self.label == "cat" and is_short and largest.is_contiguous() and not _pitch(largest):
+            return self._channels_first(run, given)
+        if not any(map(_pitch, given)):
             return None
         samplings: list[Any] = [
             how.axes(x.shape[2:], values(how.given)) if how else ()
@@ -82,6 +90,13 @@ class _Pieces(KernelStep):
             for x, axes in zip(given, samplings, strict=True)
         ]
         return Work(y, self._kernels(y, parts, samplings), parts)
+
+    def _channels_first(self, run: Run, given: list[Tensor]) -> Work:
+        """Such as tokens, one behind the other. Each sample is one long row of the kernel."""
+        shape = len(given[0]), sum(x.shape[1] for x in given), *given[0].shape[2:]
+        y = self._result(run, given[0], shape, dense_strides(shape, NCHW))
+        rows = [run.dense(x, dense_strides(tuple(x.shape), NCHW)).flatten(1) for x in given]
+        return Work(y, self._kernels(y.flatten(1), rows, [()] * len(rows)))
 
     def _kernels(self, y: Tensor, parts: list[Tensor], samplings: list[Any]) -> list[Kernel]:
         kernels, pieces, first, pitch = [], [], 0, y.shape[1]

@@ -147,7 +147,3 @@ def is_channels_last(x: Tensor) -> bool:
 
 def are_float32(*nodes: Any) -> bool:
     return all(is_on_cpu(node) and example(node).dtype == torch.float32 for node in nodes)
-
-
-def address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()

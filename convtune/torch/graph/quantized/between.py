@@ -11,12 +11,12 @@ from torch.fx.node import map_arg
 
 from convtune.backends.cpu.compiled.launches import Coding, Kernel, Sampling
 from convtune.core.problem import NCHW, NHWC, dense_strides
+from convtune.interop.tensors import address
 from convtune.torch.graph.between import sampling
 from convtune.torch.graph.between.step import (
     KernelStep,
     Values,
     Work,
-    address,
     are_float32,
     is_channels_last,
 )
