@@ -19,10 +19,11 @@ class SparseGradient {
         : cut(cut), plan(cut.plan) {
         const Box tile = plan.tile_at(0);
         const Index cells = plan.source_of(tile).positions(), taps = plan.taps();
-        most = is_allowed && serves(plan) && cells < INT32_MAX / LANES ? worth_listing(tile) : 0;
+        most = is_allowed && serves(plan) && cells <= UINT16_MAX ? worth_listing(tile) : 0;
         if (!most) return;
         counts = arena.take<Index>(round_up(plan.channels, LANES));
-        lists = arena.take<Cell>(plan.channels * (most + 1));
+        values = arena.take(plan.channels * (most + 1));
+        places = arena.take<Place>(plan.channels * (most + 1));
         padded = arena.take(2 * cells * cut.width);
         distances = arena.take<Index>(round_up(taps, TAPS));
     }
@@ -38,15 +39,15 @@ class SparseGradient {
     }
 
     // Takes in a block of dy, whose positions are those of `layout`.
-    APART void read_gradient(Patch values, const Box& layout, Index targets) {
+    APART void read_gradient(Patch dy, const Box& layout, Index targets) {
         if (!has_lists) return;
         Vector zeros{};  // a zero of x must not hide an infinity or a NaN
         each_row(box.size, [&](Index n, Index d, Index h) {
             for (Index lane = 0; lane < targets; lane += LANES) {
-                const Real* from = values.data + layout.position(n, d, h, 0) * values.pitch + lane;
+                const Real* from = dy.data + layout.position(n, d, h, 0) * dy.pitch + lane;
                 Real* to = plane(lane) + source.position(n, d, h, 0) * LANES;
                 Vector row{};
-                for (Index w = 0; w < box.size[3]; w++, from += values.pitch, to += LANES)
+                for (Index w = 0; w < box.size[3]; w++, from += dy.pitch, to += LANES)
                     store(to, load(from)), row += 0 * load(from);
                 zeros += row;
             }
@@ -58,17 +59,12 @@ class SparseGradient {
 
     // Sums a channel's gradient for one vector of the block. `row` is in the first plane of taps.
     APART void correlate(Index channel, Index lane, Real* row, bool adds) const {
-        const Cell *list = lists + channel * (most + 1), *end = list + counts[channel];
         for (Index first = 0; first < plan.taps(); first += TAPS) {
             const Real* shifted[TAPS];
             UNROLL for (Index t = 0; t < TAPS; t++)
                 shifted[t] = pinned(plane(lane) - distances[first + t]);
             Vector sums[TAPS][1] = {};
-            for (const Cell* cell = list; cell < end; cell++) {
-                const Index offset = pinned(Index(cell->offset));
-                UNROLL for (Index t = 0; t < TAPS; t++)
-                    sums[t][0] += cell->value * load(shifted[t] + offset);
-            }
+            add_terms(sums, shifted, channel);
             auto place = [&](int t) INLINED { return (first + t) * cut.plane + lane; };
             auto kept = [&](int t) INLINED { return first + t < plan.taps(); };
             Output::buffer(row, adds).put(sums, LANES, place, kept);
@@ -80,21 +76,37 @@ class SparseGradient {
 
     using Bits = std::conditional_t<sizeof(Real) == 4, std::uint32_t, std::uint64_t>;
 
-    struct Cell {
-        Real value;
-        std::int32_t offset;  // in a plane of dy
-    };
+    using Place = std::uint16_t;  // the number of a cell in the tile's source
 
     const Blocking& cut;
     const Plan& plan;
     Index most;     // values in a list
     Index* counts;  // of each channel's list, or -1 if it has none
     Index* distances;
-    Cell* lists;
+    Real* values;   // a list for each channel
+    Place* places;  // of those values
     Real* padded;  // a plane for each vector of the block, each behind as many zeros
     Box box, source;
     Index laid_out[AXES] = {};  // the size of tile for which `padded` has its zeros
     bool has_lists = false, is_finite;
+
+    // The loads set the pace, so one of them brings four places.
+    INLINE void add_terms(Vector (&sums)[TAPS][1], const Real* (&dy)[TAPS], Index channel) const {
+        auto add = [&](Real value, Index cell) INLINED {
+            const Index offset = pinned(cell * LANES);
+            UNROLL for (Index t = 0; t < TAPS; t++) sums[t][0] += value * load(dy[t] + offset);
+        };
+        const Real *value = values + channel * (most + 1), *const end = value + counts[channel];
+        const Place* cell = places + channel * (most + 1);
+        for (; value + 4 <= end; value += 4, cell += 4) {
+            std::uint64_t bits;
+            Place four[4];
+            std::memcpy(&bits, cell, sizeof bits), bits = pinned(bits);
+            std::memcpy(four, &bits, sizeof bits);
+            UNROLL for (int i = 0; i < 4; i++) add(value[i], four[i]);
+        }
+        while (value < end) add(*value++, *cell++);
+    }
 
     // With more values than this, the dense sum is quicker.
     Index worth_listing(const Box& tile) const {
@@ -124,15 +136,16 @@ class SparseGradient {
     }
 
     INLINE void extend(Index channel, Patch patch, Range cells) {
-        Cell *const list = lists + channel * (most + 1), *next = list + counts[channel];
+        Real* const own = values + channel * (most + 1);
+        Place* const numbers = places + channel * (most + 1);
         const Real* x = patch.data + cells.first * patch.pitch + channel;
-        std::int32_t offset = cells.first * LANES;
-        for (Index left = cells.count; left > 0; left--, x += patch.pitch, offset += LANES) {
+        Index count = counts[channel];
+        for (Index cell = cells.first; cell < cells.first + cells.count; cell++, x += patch.pitch) {
             Bits bits;  // compared as an integer, as it was counted: tiny floats may be flushed
-            std::memcpy(&bits, x, sizeof bits), std::memcpy(&next->value, &bits, sizeof bits);
-            next->offset = offset, next += Bits(bits << 1) != 0;
+            std::memcpy(&bits, x, sizeof bits), std::memcpy(own + count, &bits, sizeof bits);
+            numbers[count] = cell, count += Bits(bits << 1) != 0;
         }
-        counts[channel] = next - list, has_lists = true;
+        counts[channel] = count, has_lists = true;
     }
 
     // Sets the zeros around dy and each tap's distance, unless the last tile had the same size.
