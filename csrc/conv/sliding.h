@@ -1,8 +1,8 @@
 // The depthwise layers of mobile networks: channels-last, 3, 5 or 7 taps wide, at stride 1 or 2.
 //
 // `Depthwise` serves far more layers, and pays for that at every vector. Here a window of
-// neighbouring positions lists its cells' addresses once, with a row of zeros for the padding. Each
-// vector of channels then goes down a column of such windows, so the cells and taps that they share
+// neighbouring positions lists its cells' addresses once, with a row of zeros for the padding. Then
+// a few channels at a time go down a column of such windows, so the cells and taps that they share
 // stay in L1. A last, partial vector overlaps the one before it.
 #pragma once
 
@@ -76,17 +76,8 @@ class Sliding {
     };
 
     struct Window {
-        Index offset;  // in the target
+        Index offset, width;  // in the target
         const Line *lines, *end;
-    };
-
-    // Windows that lie below each other, and have `width` positions each.
-    struct Column {
-        Window windows[TALLEST];
-        Index height, width;
-
-        const Window* begin() const { return windows; }
-        const Window* end() const { return windows + height; }
     };
 
     struct Worker {
@@ -166,25 +157,29 @@ class Sliding {
         }
     }
 
-    // Calls visit(column) for each column of a box, with its cells listed.
+    // Calls visit(window, some of the `own` vectors) until a box is done.
     template <int Cells, class Visit>
-    INLINE void each_column(const Real* data, Worker& worker, const Box& box, Visit visit) const {
+    INLINE void each_window(const Real* data, Worker& worker, const Box& box, Range own,
+                            Visit visit) const {
         const Index bands[AXES] = {box.size[0], box.size[1], ceil_div(box.size[2], height), 1};
+        const Index most = height > 1 ? 2 * LINE / LANES : own.count, last = own.first + own.count;
         each_row(bands, [&](Index n, Index d, Index band) INLINED {
             n += box.start[0], d += box.start[1];
-            Column column;
-            column.height = min(height, box.size[2] - band * height);
+            Window column[TALLEST];
+            const Window* const below = column + min(height, box.size[2] - band * height);
             Line* end = worker.lines;
-            for (Index r = 0, h = box.start[2] + band * height; r < column.height; r++, h++) {
+            Index h = box.start[2] + band * height;
+            for (Window* window = column; window < below; window++, h++) {
                 Line* const lines = std::exchange(end, list_lines(data, end, n, d, h));
-                column.windows[r] = {target.offset(n, d, h, box.start[3]), lines, end};
+                *window = {target.offset(n, d, h, 0), 0, lines, end};
             }
-            for (Index w = 0; w < box.size[3]; w += WINDOW) {
-                list_cells<Cells>(worker, end, box.start[3] + w);
-                column.width = min<Index>(WINDOW, box.size[3] - w);
-                visit(column);
-                for (Index r = 0; r < column.height; r++)
-                    column.windows[r].offset += WINDOW * channels;
+            for (Index w = box.start[3], right = w + box.size[3]; w < right; w += WINDOW) {
+                list_cells<Cells>(worker, end, w);
+                const Index width = min<Index>(WINDOW, right - w);
+                for (Index first = own.first; first < last; first += most)
+                    for (const Window* at = column; at < below; at++)
+                        visit(Window{at->offset + w * channels, width, at->lines, at->end},
+                              Range{first, min(most, last - first)});
             }
         });
     }
@@ -203,7 +198,7 @@ class Sliding {
         const Real *runs[Stride], *targets;
 
         INLINE Upcoming(Index channels, const Window& window, int cells, const Real* target)
-            : targets(target + window.offset + max<Index>(WINDOW * channels, 512)) {
+            : targets(target + max<Index>(WINDOW * channels, 512)) {
             const Index distance = max<Index>(cells - cells / 2, 512 / channels) * channels;
             UNROLL for (int i = 0; i < Stride; i++) {
                 const bool has_line = window.end - window.lines > i;
@@ -222,44 +217,37 @@ class Sliding {
                         const Range own, bool ends_run) const {
         constexpr int CELLS = (WINDOW - 1) * Stride + Taps;
         const Output& result = operands.result;
-        const Index last = min((own.first + own.count) * LANES, channels);
+        const Index pitch = channels, last = min((own.first + own.count) * LANES, channels);
         Index left = box.positions();
-        each_column<CELLS>(operands.first, worker, box, [&](const Column& column) INLINED {
-            left -= column.width;
+        auto sweep = [&](const Window window, const Range some) INLINED {
+            const Index width = window.width;
+            left -= width;
             const bool fetches = height == 1 && own.count == vectors && (left > 0 || !ends_run);
-            const Upcoming<Stride> upcoming(channels, column.windows[0], CELLS, result.data);
-            for (Index v = own.first; v < own.first + own.count; v++) {
+            const Output y = result.from(window.offset, 0);
+            const Upcoming<Stride> upcoming(pitch, window, CELLS, y.data);
+            // Overlapping vectors write some results twice, which must not add z twice.
+            const bool is_plain = y.z != y.data && !y.scales && y.alpha == 1;
+            for (Index v = some.first; v < some.first + some.count; v++) {
+                const Index at = min(v * LANES, pitch - LANES);
+                const Real* taps = panel + v * each_vector;
                 if (fetches) upcoming.fetch(v);
-                descend<Taps, Stride>(result, panel + v * each_vector, column, v, v == own.first);
+                Vector sums[WINDOW][1] = {};
+                for (const Line* line = window.lines; line < window.end; line++)
+                    slide<Taps, Stride>(sums, taps + line->first_tap, LANES, width, line->at(at));
+                if (is_plain && at >= own.first * LANES) {  // other threads' channels stay theirs
+                    const Output from = y.from(at, at);
+                    Output{from.data, from.bias, from.z, 1, y.beta, y.slope, y.activation}
+                        .put(sums, LANES, [&](int r) INLINED { return r * pitch; },
+                             [&](int r) INLINED { return r == 0 || r < width; });
+                } else {
+                    Real copy[WINDOW + 1][LANES];
+                    UNROLL for (int r = 0; r < WINDOW; r++) store(copy[r], sums[r][0]);
+                    put_rows(y, copy[0] + v * LANES - at, v * LANES, width);
+                }
             }
-        });
+        };
+        each_window<CELLS>(operands.first, worker, box, own, sweep);
         target.finish(result, box, {own.first * LANES, last - own.first * LANES});
-    }
-
-    // Takes one vector of channels down a column.
-    template <int Taps, int Stride>
-    INLINE void descend(const Output& result, const Real* taps, const Column& column, Index vector,
-                        bool is_first) const {
-        const Index pitch = channels, at = first_channel(vector), width = column.width;
-        const Output y = result.from(at, at);
-        // An overlapping vector must not add z twice, nor write another thread's channels.
-        const bool is_whole = at == vector * LANES || (y.z != y.data && !is_first);
-        const bool is_plain = is_whole && !y.scales && y.alpha == 1;
-        for (const auto [offset, lines, end] : column) {
-            Vector sums[WINDOW][1] = {};
-            for (const Line* line = lines; line < end; line++)
-                slide<Taps, Stride>(sums, taps + line->first_tap, LANES, width, line->at(at));
-            if (is_plain) {
-                const Output plain{y.data, y.bias, y.z, 1, y.beta, y.slope, y.activation};
-                plain.from(offset, 0).put(sums, LANES, [&](int r) INLINED { return r * pitch; },
-                                          [&](int r) INLINED { return r == 0 || r < width; });
-            } else {
-                Real copy[WINDOW + 1][LANES];
-                UNROLL for (int r = 0; r < WINDOW; r++) store(copy[r], sums[r][0]);
-                const Index first = vector * LANES;
-                put_rows(result.from(offset, 0), copy[0] + first - at, first, width);
-            }
-        }
     }
 
     // Any epilogue, and only the channels that the vector before has left.
@@ -309,24 +297,22 @@ class Sliding {
         constexpr int CELLS = (WINDOW - 1) * Stride + Taps;
         const Index pitch = channels;
         const bool fetches = height == 1 && own.count == vectors;
-        each_column<CELLS>(operands.first, worker, box, [&](const Column& column) INLINED {
-            const Index width = column.width;
-            const Upcoming<Stride> upcoming(pitch, column.windows[0], CELLS, operands.second);
-            for (Index v = own.first; v < own.first + own.count; v++) {
+        auto sweep = [&](const Window window, const Range some) INLINED {
+            const Real* dy = operands.second + window.offset;
+            const Upcoming<Stride> upcoming(pitch, window, CELLS, dy);
+            for (Index v = some.first; v < some.first + some.count; v++) {
                 const Index at = min(v * LANES, pitch - LANES);
                 Real* totals = worker.partial + v * each_vector;
                 if (fetches) upcoming.fetch(v);
-                for (const auto [offset, lines, end] : column) {
-                    const Real* dy = operands.second + offset + at;
-                    Vector factors[WINDOW];
-                    UNROLL for (int r = 0; r < WINDOW; r++)
-                        factors[r] = r < width ? load(dy + r * pitch) : Vector{};
-                    for (const Line* line = lines; line < end; line++)
-                        gather<Taps, Stride>(totals + line->first_tap, LANES, factors, width,
-                                             line->at(at));
-                }
+                Vector factors[WINDOW];
+                UNROLL for (int r = 0; r < WINDOW; r++)
+                    factors[r] = r < window.width ? load(dy + r * pitch + at) : Vector{};
+                for (const Line* line = window.lines; line < window.end; line++)
+                    gather<Taps, Stride>(totals + line->first_tap, LANES, factors, window.width,
+                                         line->at(at));
             }
-        });
+        };
+        each_window<CELLS>(operands.first, worker, box, own, sweep);
     }
 };
 

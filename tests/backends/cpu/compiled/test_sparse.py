@@ -159,3 +159,14 @@ def test_each_way_through_a_1x1_layer_gives_the_same_bits(each_build, filters, a
     assert np.isnan(results[0]).sum() == filters
     np.testing.assert_array_equal(results[0], results[1])
     np.testing.assert_array_equal(results[0], results[2])
+
+
+@pytest.mark.parametrize("cells", [2**16 - 1, 2**16 + 9])
+def test_a_tile_whose_places_barely_fit_16_bits_and_one_whose_places_do_not(cells):
+    posed = problem(BACKWARD_FILTER, (1, 16, cells), (64, 16, 9), order="NHWC")
+    x, dy = np.zeros(posed.x, "f"), np.rint(random(posed.y))
+    places = [9, 2**15, 2**15 + 77, *range(cells - 12, cells - 8)]
+    x[0, :, places] = 1
+    windows = [dy[0][:, [at - tap for at in places]].sum(1) for tap in range(9)]
+    found = run(posed, "native:direct,tile=99999,threads=1x1,filter=whole", x, dy)
+    np.testing.assert_array_equal(found, np.stack(windows, 1)[:, None].repeat(16, 1))

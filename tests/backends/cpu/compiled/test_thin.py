@@ -8,7 +8,7 @@ from convtune import backends
 from convtune.backends.cpu.compiled.candidates import Schedule
 from convtune.backends.device import Operands
 from convtune.core.problem import PASSES, Epilogue
-from tests import reference
+from tests import promise, reference
 from tests.backends.cpu.compiled.cases import KINDS, faults, thin_case
 from tests.backends.cpu.support import names_for, needs_kernels
 from tests.devices import Cpu
@@ -91,3 +91,17 @@ def test_overlapping_vectors_add_z_once(in_place):
     operands = Operands(x, w, y, None, y if in_place else z, 1.0, 0.5)
     built.run(operands, np.empty(built.workspace, np.uint8))
     assert_close(y, x + 0.5 * z)
+
+
+@pytest.mark.parametrize("pass_", PASSES)
+@pytest.mark.parametrize("taps", [3, 5])
+def test_columns_of_every_height_and_windows_of_every_width(each_build, pass_, taps):
+    cpu, splits = Cpu(), ("1x1", "2x1", "1x2")
+    for height, width in zip(range(6, 20), range(14, 0, -1), strict=True):
+        shapes = (2, 53, height, width), (53, 1, taps, taps)
+        posed = problem(pass_, *shapes, order="NHWC", padding=taps // 2, groups=53)
+        first, second = (np.rint(3 * random(shape)) for shape in posed.shapes[:2])
+        names = ["tap", *(f"native:sliding,tile=999,threads={t},filter=whole" for t in splits)]
+        built = [backends.host(2).build(posed, name) for name in names]
+        results = [promise.run(cpu, promise.Layer(posed), each, first, second) for each in built]
+        np.testing.assert_array_equal(results, results[:1] * len(results), str(posed))
