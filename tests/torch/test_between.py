@@ -1,5 +1,7 @@
 """What lies between convolutions runs in convtune's kernels, and gives PyTorch's results."""
 
+import functools
+import gc
 import itertools
 import random
 
@@ -355,6 +357,38 @@ def test_a_repeated_stretch_copies_its_windows_anew_in_any_mode(monkeypatch):
         with torch.inference_mode(number < 5):
             assert_like_eager(fast, model, x)
     assert len(flushes) == 1
+
+
+def test_a_deep_model_holds_no_more_copies_than_a_shallow_one():
+    def block(m, y):
+        windows = y.reshape(1, CHANNELS, 8, 8, 8, 8).transpose(3, 4).reshape(y.shape)
+        return m.other(windows) + m.other(y.transpose(2, 3))
+
+    def held(depth):
+        model = model_of(lambda m, y: [functools.reduce(lambda y, _: block(m, y), range(depth), y)])
+        fast, before = ctt.optimize(model, x), large_blocks()
+        for _ in range(4):
+            assert_like_eager(fast, model, x.normal_())
+        return len(large_blocks() - before)
+
+    def large_blocks():
+        gc.collect()
+        found = (t for t in gc.get_objects() if type(t) is torch.Tensor and t.layout == x.layout)
+        return {t.data_ptr() for t in found if t.numel() == CHANNELS * 64 * 64}
+
+    x = torch.randn(1, 3, 64, 64)
+    assert 0 < held(12) <= held(4) + 1
+
+
+def test_copies_of_one_shape_keep_their_own_dtypes():
+    def forward(m, x):
+        return [m.narrow(x), m.wide(x.double())]
+
+    model = Net(forward, narrow=nn.Conv2d(5, 4, 1), wide=nn.Conv2d(5, 4, 1).double())
+    model, x = model.requires_grad_(False), torch.randn(2, 5, 6, 7)
+    fast = ctt.optimize(model, x)
+    for _ in range(3):
+        torch.testing.assert_close(fast(x.normal_()), model(x))
 
 
 def test_small_constants_are_computed_once_and_never_shared_with_the_caller():

@@ -10,6 +10,7 @@ from torch.fx import Graph, Node
 
 from convtune.interop import torch_internals
 from convtune.torch.graph import nodes
+from convtune.torch.graph.chain import VIEWS
 from convtune.torch.graph.nodes import example_size, is_alike, is_fresh, operator_name
 
 _PLUMBING = ("getitem", "in_order")
@@ -26,23 +27,32 @@ def work_in_place(graph: Graph) -> None:
 
 
 def assign_buffers(graph: Graph) -> list[int]:
-    """Give a buffer to each step whose result stays inside the graph. Return the buffers' bytes."""
+    """Give a buffer to each step whose result stays inside the graph. Return the buffers' bytes.
+
+    Each such view gets a spare one, in case it has to copy. Few do, so theirs are set apart, and
+    start empty.
+    """
     ends = last_reads(graph)
     sizes: list[int] = []
-    busy_until: list[float] = []
+    steps: dict[int, float] = {}  # each buffer's last use so far
+    views: dict[int, float] = {}
     for position, node in enumerate(graph.nodes):
-        if "step" not in node.meta or (end := ends[node]) == inf:
+        step = node.meta.get("step")
+        if not (step or operator_name(node) in VIEWS) or (end := ends[node]) == inf:
             continue
-        size = example_size(node)
-        free = [buffer for buffer, until in enumerate(busy_until) if until < position]
+        size, busy_until = (example_size(node), steps) if step else (0, views)
+        free = [buffer for buffer, until in busy_until.items() if until < position]
         if (taken := _overwritten(node)) is not None:
             free = [taken]
         elif not free:
-            free, sizes, busy_until = [len(sizes)], [*sizes, 0], [*busy_until, 0]
+            free, sizes = [len(sizes)], [*sizes, 0]
         # Take the smallest buffer that is large enough, or else enlarge the largest.
         buffer = min(free, key=lambda each: (sizes[each] < size, abs(sizes[each] - size)))
         sizes[buffer], busy_until[buffer] = max(sizes[buffer], size), end
-        node.meta["step"].buffer = buffer
+        if step:
+            step.buffer = buffer
+        else:
+            node.meta["spare"] = buffer
     return sizes
 
 

@@ -146,7 +146,10 @@ def in_order(run: Run, tensor: Tensor, order: Shape) -> Tensor:
 def _transposed(run: Run, tensor: Tensor, order: Shape) -> Tensor | None:
     is_plain = not (run.observed or tensor.requires_grad) and tensor.numel() >= _MANY_ELEMENTS
     on_cpu = tensor.is_cpu and tensors.gpu_index(tensor) is None
-    return run.transposed(tensor, _strides(tensor.shape, order)) if is_plain and on_cpu else None
+    if not (is_plain and on_cpu):
+        return None
+    copy = tensor.new_empty_strided(tensor.shape, _strides(tensor.shape, order))
+    return copy if run.transposes(tensor, copy) else None
 
 
 @functools.lru_cache(256)

@@ -40,10 +40,10 @@ def arrange(graph: Graph, run: Node) -> None:
     node that may read or write a tensor's values."""
     fixed, stretch, is_waiting = {run}, list[Node](), False  # fixed: in a buffer, or a size
     for node in list(graph.nodes):
-        is_view = operator_name(node) in VIEWS and node.args[0] in fixed and not node.kwargs
+        is_view = "spare" in node.meta and node.args[0] in fixed and not node.kwargs
         is_size = operator_name(node) == "sym_size" or _is_arithmetic(node)
         if is_view:
-            node.target, node.args = _View(node.target).of, (run, *node.args)
+            node.target, node.args = _View(node.target, node.meta["spare"]).of, (run, *node.args)
             is_waiting = True  # it may queue a copy
         is_view = is_view or (is_slice(node) and node.args[0] in fixed)
         if is_view or is_size or (_is_queued(node) and node.meta["step"].buffer is not None):
@@ -74,12 +74,13 @@ def _is_arithmetic(node: Node) -> bool:
 class _View:
     """An operator that gives a view if it can. If it must copy, that has to wait its turn."""
 
-    def __init__(self, operator: Any) -> None:
-        self._operator, self._copies = operator, False  # it has had to copy before
+    def __init__(self, operator: Any, buffer: int) -> None:
+        self._operator, self._buffer = operator, buffer
+        self._copies = False  # it has had to copy before
 
     def of(self, run: Run, x: Tensor, *options: Any) -> Tensor:
-        if self._copies and not run.observed:
-            x = run.dense(x, dense_strides(tuple(x.shape), NCHW))
+        if self._copies and not (run.observed or x.is_contiguous()):
+            x = run.copied(x, dense_strides(tuple(x.shape), NCHW), self._buffer)
         y: Tensor = self._operator(x, *options)
         if run.observed or torch_internals.aliases(x, y):
             return y

@@ -61,7 +61,7 @@ class Run:
         self.prepared: dict[Hashable, Prepared] = {}
         self.tapes: dict[Hashable, Any] = {}  # what a stretch or a step may queue again
         self.queue, self.threads = Queue([], [], []), 1
-        self._sizes = sizes
+        self._sizes = dict(enumerate(sizes))  # buffers with negative numbers hold operands' copies
         self._results: dict[tuple[int, Hashable], Tensor] = {}
         self._workspace = _memory(0)
         self._buffers: dict[int, Array] = {}
@@ -72,7 +72,7 @@ class Run:
     ) -> Tensor:
         """Return a step's view of its buffer. It stays the same tensor while its form does."""
         view = self._results.get((buffer, step))
-        if view is not None and view.shape == shape and view.stride() == strides:
+        if view is not None and (view.shape, view.stride(), view.dtype) == (shape, strides, dtype):
             return view
         count = max(1, prod(shape))
         size = count * dtype.itemsize
@@ -82,7 +82,7 @@ class Run:
             self._results = {key: v for key, v in self._results.items() if key[0] != buffer}
             self.tapes = {}
             self._outgrown += len(self._buffers.get(buffer, ()))
-            self._buffers[buffer] = _memory(max(size, self._sizes[buffer]))
+            self._buffers[buffer] = _memory(max(size, self._sizes.get(buffer, 0)))
         # Each result is centred. Two threads then keep to their own halves of the buffer.
         start = (len(self._buffers[buffer]) - size) // (2 * LINE) * LINE
         with torch.inference_mode(False):  # later calls may be outside that mode
@@ -108,35 +108,37 @@ class Run:
             for selection in queue.selections:
                 selection.count_call()
 
-    def dense(self, tensor: Tensor, strides: Shape, alignment: int = 1) -> Tensor:
+    def dense(self, tensor: Tensor, strides: Shape, operand: int, alignment: int = 1) -> Tensor:
         """Return an aligned tensor that is dense with these strides, copied only if it must be.
 
-        On a CPU, whose ``alignment`` is 1, the copy is only queued.
+        On a CPU, whose ``alignment`` is 1, the copy is only queued. All steps use the same memory
+        for the ``operand`` of each number, so the copy serves only the present step.
         """
         is_aligned = alignment == 1 or tensor.data_ptr() % alignment == 0
         if is_aligned and has_strides(tensor, strides):
             return tensor
         if alignment > 1:
             return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
-        if (copy := self.transposed(tensor, strides)) is None:
-            # PyTorch's copy waits its turn too, so that a stretch can repeat it.
-            with torch.inference_mode(False):
-                target = copy = tensor.new_empty_strided(tensor.shape, strides)
-            self.enqueue((lambda _: target.copy_(tensor), 0))
+        return self.copied(tensor, strides, ~operand)
+
+    def copied(self, tensor: Tensor, strides: Shape, buffer: int) -> Tensor:
+        """Queue a CPU tensor's copy into a buffer. PyTorch makes it if no compiled kernel can."""
+        copy = self.result_of(None, buffer, tensor.shape, strides, tensor.dtype)
+        if not self.transposes(tensor, copy):
+            self.enqueue((lambda _: copy.copy_(tensor), 0))
         return copy
 
-    def transposed(self, tensor: Tensor, strides: Shape) -> Tensor | None:
-        """Queue a CPU tensor's copy with dense strides, if the compiled kernel can make it."""
+    def transposes(self, tensor: Tensor, copy: Tensor) -> bool:
+        """Queue a CPU tensor's copy into a dense one. Tell whether a compiled kernel could."""
         build = _BUILDS.get(tensor.dtype)
         if not (build and tensor.numel() and launches.has_layers(build)) or tensor.is_neg():
-            return None
-        rows = as_transposition(tensor.shape, tensor.stride(), strides)
+            return False
+        rows = as_transposition(tensor.shape, tensor.stride(), copy.stride())
         if rows is None or rows[1] < _FEW_ROWS:
-            return None
-        copy = tensor.new_empty_strided(tensor.shape, strides)
+            return False
         kernel = Kernel("transpose", *rows, copy.data_ptr(), rows[2], tensor.data_ptr())
         self.enqueue(kernel.bound(build, self.threads), tensor, copy)
-        return copy
+        return True
 
     def begin(self, conditions: tuple[Any, ...], observed: bool) -> None:
         self.is_profiled = torch_internals.is_profiling()

@@ -77,11 +77,11 @@ class Step:
         if prepared is None or prepared.shapes != shapes:
             prepared = self._prepare(run, shapes, x, self._problem(x, w, bias, z, scales))
         _, plan, strides, alignment, _, out = prepared
-        x = run.dense(x, strides[0], alignment)
-        z = None if z is None else run.dense(z, strides[2], alignment)
+        x = run.dense(x, strides[0], 0, alignment)
+        z = None if z is None else run.dense(z, strides[2], 1, alignment)
         if second is None:
-            second = run.dense(w, strides[1], alignment)
-            bias = None if bias is None else run.dense(bias, (1,), alignment)
+            second = run.dense(w, strides[1], 2, alignment)
+            bias = None if bias is None else run.dense(bias, (1,), 3, alignment)
         alpha, beta = 1.0 if scales is None else scales, 0.0 if z is None else self._beta
         if alignment == 1:  # on a CPU
             out = plan.new_result() if out is None else out

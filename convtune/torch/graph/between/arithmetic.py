@@ -57,9 +57,10 @@ class Map(KernelStep):
         whole, operands = values(self.overwrites), values(self._operands)
         if not (found := _as_map(whole, operands)) and (alone := _as_map(whole, [whole])):
             # Such as the sum of a channels-last tensor and one of PyTorch's.
-            is_large = [isinstance(v, Tensor) and v.shape == whole.shape for v in operands]
-            pairs = zip(operands, is_large, strict=True)
-            operands = [run.dense(v, alone[0]) if copies else v for v, copies in pairs]
+            operands = [
+                run.dense(v, alone[0], at) if getattr(v, "shape", None) == whole.shape else v
+                for at, v in enumerate(operands)
+            ]
             found = _as_map(whole, operands)
         if found is None:
             return None

@@ -62,7 +62,8 @@ class _Norm(KernelStep):
         self._options = {"epsilon": given["eps"], "groups": groups}
 
     def _normalized(self, run: Run, values: Values, x: Tensor, y: Tensor, rows: Three) -> Work:
-        gain, shift = (None if t is None else _dense_floats(run, t) for t in values(self._terms))
+        terms = enumerate(values(self._terms), 1)
+        gain, shift = (None if t is None else _dense_floats(run, t, at) for at, t in terms)
         arrays: Any = {"x": x.data_ptr(), "gain": address(gain), "shift": address(shift)}
         options = arrays | self._options | self._activation
         return Work(y, [Kernel(self.label, *rows, y.data_ptr(), rows[2], **options)], (gain, shift))
@@ -91,7 +92,7 @@ class _LayerNorm(_Norm):
         if x.shape[-1] > _LONGEST_ROW:
             return None
         strides = dense_strides(tuple(x.shape), NCHW)
-        x, y = run.dense(x, strides), self._result(run, x, x.shape, strides)
+        x, y = run.dense(x, strides, 0), self._result(run, x, x.shape, strides)
         return self._normalized(run, values, x, y, (1, x.shape[:-1].numel(), x.shape[-1]))
 
 
@@ -122,8 +123,8 @@ class _Reduction(KernelStep):
         return super()._in_pytorch(known)
 
 
-def _dense_floats(run: Run, tensor: Tensor) -> Tensor:
+def _dense_floats(run: Run, tensor: Tensor, operand: int) -> Tensor:
     if tensor.dtype != torch.float32:
         run.flush()
         tensor = tensor.float()
-    return run.dense(tensor, (1,))
+    return run.dense(tensor, (1,), operand)

@@ -86,8 +86,8 @@ class _Pieces(KernelStep):
         cells = [axis.output for axis in samplings[0]] or given[0].shape[2:]
         y = self._result(run, given[0], (len(given[0]), sum(x.shape[1] for x in given), *cells))
         parts = [
-            x if _pitch(x) and not axes else run.dense(x, dense_strides(tuple(x.shape), NHWC))
-            for x, axes in zip(given, samplings, strict=True)
+            x if _pitch(x) and not axes else run.dense(x, dense_strides(x.shape, NHWC), at)
+            for at, (x, axes) in enumerate(zip(given, samplings, strict=True))
         ]
         return Work(y, self._kernels(y, parts, samplings), parts)
 
@@ -95,7 +95,8 @@ class _Pieces(KernelStep):
         """Such as tokens, one behind the other. Each sample is one long row of the kernel."""
         shape = len(given[0]), sum(x.shape[1] for x in given), *given[0].shape[2:]
         y = self._result(run, given[0], shape, dense_strides(shape, NCHW))
-        rows = [run.dense(x, dense_strides(tuple(x.shape), NCHW)).flatten(1) for x in given]
+        parts = (run.dense(x, dense_strides(x.shape, NCHW), at) for at, x in enumerate(given))
+        rows = [x.flatten(1) for x in parts]
         return Work(y, self._kernels(y.flatten(1), rows, [()] * len(rows)))
 
     def _kernels(self, y: Tensor, parts: list[Tensor], samplings: list[Any]) -> list[Kernel]:

@@ -110,8 +110,8 @@ class _Map(_CodedStep):
     def _work(self, run: Run, values: Values) -> Work | None:
         x, *others = values(self._operands)
         if not (x.is_contiguous() or is_channels_last(x)):
-            x = run.dense(x, dense_strides(tuple(x.shape), NCHW))
-        z = run.dense(others[0], x.stride()) if others else None
+            x = run.dense(x, dense_strides(tuple(x.shape), NCHW), 0)
+        z = run.dense(others[0], x.stride(), 1) if others else None
         y = self._result(run, x, x.shape, x.stride())
         places = y.data_ptr(), 1, x.data_ptr(), address(z)
         kernel = Kernel("map", 1, x.numel(), 1, *places, codings=self._codings, **self._function)
@@ -127,7 +127,7 @@ class _Pooling(_CodedStep):
         (x,) = values(self._operands)
         if (axes := self._how.axes(x.shape[2:], values(self._how.given))) is None:
             return None
-        x = run.dense(x, dense_strides(tuple(x.shape), NHWC))
+        x = run.dense(x, dense_strides(tuple(x.shape), NHWC), 0)
         y = self._result(run, x, (*x.shape[:2], *(axis.output for axis in axes)))
         places = y.data_ptr(), y.shape[1], x.data_ptr()
         every = (*[Sampling()] * (3 - len(axes)), *axes)
