@@ -1,6 +1,7 @@
 """One pass of one convolution, without arrays, and its canonical key."""
 
 import functools
+from itertools import starmap
 from math import prod
 from operator import attrgetter
 from typing import NamedTuple
@@ -94,8 +95,8 @@ class Problem(NamedTuple):
     @property
     @_recent
     def y(self) -> Shape:
-        axes = self.x[2:], self.w[2:], self.padding, self.stride, self.dilation
-        return (self.x[0], self.w[0], *map(output_size, *axes))
+        axes = zip(self.x[2:], self.w[2:], self.padding, self.stride, self.dilation, strict=True)
+        return (self.x[0], self.w[0], *starmap(output_size, axes))
 
     @property
     @_recent

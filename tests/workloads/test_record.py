@@ -104,6 +104,7 @@ def test_trouble_with_the_file_fails_nothing_and_overwrites_nothing(tmp_path, ta
         (("x=1x2x8", f"x={2**50}x2x8"), "too large for any device"),
         (("x=1x2x8 w=2x2x3", "x=1x2x8 w=2x-2x-3"), "no call poses"),
         (("stride=1", "stride=0"), "do not describe"),
+        (("stride=1", "stride=1x1"), "do not describe"),
         (('"problem"', '"problems"'), "did you mean 'problem'"),
     ],
 )

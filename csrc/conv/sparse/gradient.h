@@ -75,7 +75,6 @@ class SparseGradient {
     static constexpr Index TAPS = 9;  // that are summed at a time
 
     using Bits = std::conditional_t<sizeof(Real) == 4, std::uint32_t, std::uint64_t>;
-
     using Place = std::uint16_t;  // the number of a cell in the tile's source
 
     const Blocking& cut;
@@ -85,7 +84,7 @@ class SparseGradient {
     Index* distances;
     Real* values;   // a list for each channel
     Place* places;  // of those values
-    Real* padded;  // a plane for each vector of the block, each behind as many zeros
+    Real* padded;   // a plane for each vector of the block, each behind as many zeros
     Box box, source;
     Index laid_out[AXES] = {};  // the size of tile for which `padded` has its zeros
     bool has_lists = false, is_finite;
