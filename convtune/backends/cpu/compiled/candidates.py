@@ -3,7 +3,7 @@ applies, what it offers and what that costs."""
 
 import re
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
@@ -57,7 +57,6 @@ class Schedule(NamedTuple):
         return f"native:{self.method},tile={self.tile},{threads},filter={held}"
 
     @classmethod
-    @lru_cache(256)
     def parse(cls, name: str) -> "Schedule":
         if match := _FFT_NAME.fullmatch(name):
             *lengths, threads = map(int, match.groups())
