@@ -89,7 +89,7 @@ class _Pieces(KernelStep):
             x if _pitch(x) and not axes else run.dense(x, dense_strides(x.shape, NHWC), at)
             for at, (x, axes) in enumerate(zip(given, samplings, strict=True))
         ]
-        return Work(y, self._kernels(y, parts, samplings), parts)
+        return Work(y, self._kernels(y, parts, samplings))
 
     def _channels_first(self, run: Run, given: list[Tensor]) -> Work:
         """Such as tokens, one behind the other. Each sample is one long row of the kernel."""

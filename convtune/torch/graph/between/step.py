@@ -25,7 +25,7 @@ Values = Callable[[Any], Any]
 class Work(NamedTuple):
     result: Tensor
     kernels: list[Kernel]
-    copies: Any = None  # of operands. The kernels have only their addresses
+    copies: Any = None  # of operands, outside the run's buffers. Kernels have only addresses
 
 
 class _Bound(NamedTuple):

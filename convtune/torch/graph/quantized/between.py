@@ -115,7 +115,7 @@ class _Map(_CodedStep):
         y = self._result(run, x, x.shape, x.stride())
         places = y.data_ptr(), 1, x.data_ptr(), address(z)
         kernel = Kernel("map", 1, x.numel(), 1, *places, codings=self._codings, **self._function)
-        return Work(y, [kernel], (x, z))
+        return Work(y, [kernel])
 
 
 class _Pooling(_CodedStep):
@@ -132,5 +132,5 @@ class _Pooling(_CodedStep):
         places = y.data_ptr(), y.shape[1], x.data_ptr()
         every = (*[Sampling()] * (3 - len(axes)), *axes)
         return Work(
-            y, [Kernel(self.label, *rows_of(x), *places, axes=every, codings=self._codings)], x
+            y, [Kernel(self.label, *rows_of(x), *places, axes=every, codings=self._codings)]
         )
