@@ -115,13 +115,15 @@ def slogdet(A: Tensor) -> _Factors:
 
 def _takes_tangents(a: Tensor, *others: Tensor) -> bool:
     """Tell whether ``forward_mode`` takes a call. PyTorch refuses what is not a square matrix."""
-    if not (torch_internals.in_forward_mode() and has_kernels(a, *others)):
+    if not (torch_internals.in_forward_mode() and all(map(torch.is_tensor, (a, *others)))):
         return False
-    return a.dim() > 1 and a.shape[-2] == a.shape[-1]
+    return a.dim() > 1 and a.shape[-2] == a.shape[-1] and (a.is_floating_point() or a.is_complex())
 
 
 @torch_internals.hidden_from_compiler  # which would read it after a graph break
 def _forward_det(a: Tensor) -> Tensor:
+    if not has_kernels(a):  # its device may lack double precision
+        return forward_mode.det_by_factors(a.cpu()).to(a.device)
     if torch_internals.is_functionalizing() or torch_internals.compiles_without_tangents():
         return forward_mode.det_by_factors(a)
     return forward_mode.derivative((_det, _cofactors, _cofactors_change, _third_derivative), 0, a)

@@ -375,6 +375,14 @@ def test_slogdet_and_solve_compile_in_forward_mode_with_free_sizes(name):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+@pytest.mark.parametrize("name", ["det", "logabsdet", "solve"])
+def test_nested_forward_mode_on_a_device_without_kernels(name, monkeypatch):
+    monkeypatch.setattr("convtune.torch.operators._is_dense", lambda _: False)
+    a, (function, reference) = seeded(1, 3, 3), NESTED.get(name, (ctt.det, expanded))
+    assert_close(jacfwd(jacfwd(function))(a), jacrev(jacrev(reference))(a))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
 def test_a_singular_matrix_in_forward_mode():
     with forward_ad.dual_level():
         a = forward_ad.make_dual(torch.ones(2, 2), torch.eye(2))
