@@ -63,7 +63,10 @@ class _Pieces(KernelStep):
         if _is_concatenation(node):
             parts = arguments(node)["tensors"]
             for part in parts:
-                self._add(part, is_own and len(part.users) == 1 == parts.count(part))
+                if any(map(sampling.read, part.users)):  # that piece needs this one's whole value
+                    self._parts.append((part, None))
+                else:
+                    self._add(part, is_own and len(part.users) == 1 == parts.count(part))
         else:
             self._parts.append((how.x if how else node, how))
 
