@@ -59,6 +59,12 @@ def concatenated(m, y):
     return [dense, torch.cat([F.max_pool2d(y, 3, 1, 1), y, small, *[y] * 33], 1)]
 
 
+def pyramid(m, y):
+    both = torch.cat([y, m.other(y)], 1)
+    pools = [F.max_pool2d(both, 5, 1, 2), F.avg_pool2d(both, 3, 1, 1), F.pad(both, (0, 0))]
+    return [torch.cat([both, *pools], 1), torch.cat([F.avg_pool2d(both, 1), both], 1).relu()]
+
+
 def gated(m, y):
     gate = m.other(F.adaptive_avg_pool2d(y, 1))
     return [y * F.hardsigmoid(gate), F.gelu(y + gate), F.silu(y + y.tanh()), m.prelu(y)]
@@ -122,7 +128,7 @@ def tokens(m, y):
 
 
 FUNCTIONS = pooled, upsampled, concatenated, gated, linear, sliced, broadcast, summed, padded
-FUNCTIONS += reduced, shuffled, tokens
+FUNCTIONS += reduced, shuffled, tokens, pyramid
 
 
 def model_of(function):
@@ -209,6 +215,49 @@ def test_random_windows(rank):
     x = torch.randn(2, 2, *(7, 10, 9)[-rank:])
     fast = ctt.optimize(model.requires_grad_(False), x)
     torch.testing.assert_close(fast(x), model(x), rtol=1e-5, atol=1e-5)
+
+
+# Each takes a model, and two values with as many cells. Their channels may differ.
+JOINS = [
+    *[lambda m, a, b: torch.cat([a, b], 1)] * 3,
+    lambda m, a, b: torch.cat([a, F.max_pool2d(a, 3, 1, 1), b], 1),
+    lambda m, a, b: F.avg_pool2d(a, 3, 1, 1),
+    lambda m, a, b: F.interpolate(F.max_pool2d(a, 2), scale_factor=2.0),
+    lambda m, a, b: F.pad(a[:, :, 1:], (0, 0, 0, 1), "reflect"),
+    lambda m, a, b: F.batch_norm(a, m.table[0, : a.shape[1]], m.table[1, : a.shape[1]]),
+    lambda m, a, b: F.group_norm(a, 1, eps=0.1),
+    lambda m, a, b: m.other(a[:, -CHANNELS:]),
+    lambda m, a, b: a.relu(),
+    lambda m, a, b: a - b.mean(1, keepdim=True),
+    lambda m, a, b: a[:, :CHANNELS] + b[:, -CHANNELS:],
+    lambda m, a, b: a.unflatten(1, (CHANNELS, -1)).transpose(1, 2).flatten(1, 2),
+]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_joins_whose_values_have_several_readers(seed):
+    def forward(m, y):
+        pick, results = random.Random(seed), []
+        for _ in range(12):
+            values = [y, m.other(y)]
+            for _ in range(5):
+                values.append(pick.choice(JOINS)(m, *pick.choices(values[-3:], k=2)))
+            results += [values[-1], pick.choice(values) * 2]
+        return results
+
+    model = model_of(forward)
+    model.register_buffer("table", torch.rand(2, 3**5 * CHANNELS) + 0.5)
+    fast = ctt.optimize(model, torch.randn(2, 3, 4, 6))
+    for x in torch.randn(3, 2, 3, 4, 6):
+        torch.testing.assert_close(fast(x), model(x), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("free", [None, {"inputs": ({0: AUTO},)}])
+def test_an_output_whose_order_export_mispredicts(free):
+    model = model_of(lambda m, y: m.batch(y.transpose(1, 2)).relu())
+    x = torch.randn(2, 3, 2 * CHANNELS, 5)
+    fast = ctt.optimize(model, x, dynamic_shapes=free)
+    torch.testing.assert_close(fast(x), model(x), check_stride=True)
 
 
 def test_a_layer_norm_of_nearly_equal_values():

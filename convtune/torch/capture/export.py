@@ -17,6 +17,8 @@ from convtune.interop import torch_internals
 from convtune.torch.capture import functional, nests
 from convtune.torch.capture.nests import Branch, Layout
 from convtune.torch.capture.subject import OTHER_WAYS, MoreState, Subject
+from convtune.torch.graph.layout import order_of
+from convtune.torch.graph.nodes import example
 
 _SYMBOLIC = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -56,6 +58,30 @@ def trace(subject: Subject, leaves: list[Any], layout: Layout, free: list[Any]) 
     subject.note_written([attrgetter(n.target)(module) for n in written if n.op == "get_attr"])
     functional.copy_shared_values(module.graph)
     return Traced(module, tracer.places, tracer.outcome)
+
+
+def correct_orders(traced: Traced, leaves: list[Any], result: Any) -> None:
+    """Note in the graph where the model's real ``result`` has another order in memory than export
+    predicts, as after a batch norm of a permuted tensor."""
+    output, first = traced.module.graph.output_node(), len(leaves) + len(traced.outcome.constants)
+    for pick, real in zip(traced.outcome.picks, nests.flatten(result)[0], strict=False):
+        source: Any = output.args[0][pick - first] if pick >= first else None  # type: ignore[index]
+        if _differ_in_order(value := example(source), real):
+            order = order_of(real)
+            with output.graph.inserting_before(output):  # a rewrite may drop the source itself
+                alias = output.graph.call_function(torch.ops.aten.alias.default, (source,))
+            dense = value.new_empty([value.shape[axis] for axis in order])
+            alias.meta["val"] = dense.movedim(tuple(range(len(order))), order)
+            output.replace_input_with(source, alias)
+
+
+def _differ_in_order(value: Any, real: Any) -> bool:
+    if not all(isinstance(t, Tensor) and t.layout == torch.strided for t in (value, real)):
+        return False
+    if real.is_nested or real.dim() != value.dim():
+        return False
+    a, b = ([axis for axis in order_of(t) if real.shape[axis] > 1] for t in (value, real))
+    return a != b
 
 
 class _Tracer:

@@ -16,7 +16,7 @@ from convtune.core import installation
 from convtune.errors import ArgumentError, ConvtuneError
 from convtune.torch.capture import nests, trials
 from convtune.torch.capture.agreement import Rounding, difference
-from convtune.torch.capture.export import trace
+from convtune.torch.capture.export import correct_orders, trace
 from convtune.torch.capture.facade import Parameters
 from convtune.torch.capture.signature import (
     Arrangement,
@@ -117,7 +117,8 @@ class Rehearsal:
         failure: Exception | None = None
         with self._same_random_numbers():
             try:
-                for results in self._through_graphs(trial, jumps, 2 if is_example else 1):
+                least, first = 2 if is_example else 1, expected[0]["the result"]
+                for results in self._through_graphs(trial, jumps, least, first):
                     made.append(results)
             except MoreState:
                 raise
@@ -136,11 +137,13 @@ class Rehearsal:
             self._check_repeats(trial, jumps[:1], expected, _DRAWS)
         self._compare(trial, jumps, made, expected)
 
-    def _through_graphs(self, trial: CallSequence, jumps: list[Any], least: int) -> Iterator[Any]:
+    def _through_graphs(
+        self, trial: CallSequence, jumps: list[Any], least: int, expected: Any
+    ) -> Iterator[Any]:
         """Call until the state is one that the graphs know, and will go on being so.
 
         Yield each result with its arguments. Before each further call, add to ``jumps`` the sizes
-        to which the state is taken first, or None.
+        to which the state is taken first, or None. ``expected`` is the model's first result.
         """
         state, count = self.subject.first_state(), len(self.variants)
         first = FlatCall.of(trial.first, state)
@@ -149,7 +152,8 @@ class Rehearsal:
         for number in range(_MOST_CALLS):
             flat, known = FlatCall.of(call, state), len(self.variants)
             before = sizes_of(nests.flatten(state)[0])
-            variant = self._variant(flat, start, may_trace=known < count + trial.new_graphs)
+            may_trace = known < count + trial.new_graphs
+            variant = self._variant(flat, start, may_trace, None if number else expected)
             yield self._results(variant.run(flat, None, bool(state)), call)
             call = trial.after(call, number)
             settled = settled + 1 if len(self.variants) == known else 0
@@ -160,7 +164,9 @@ class Rehearsal:
                 return
             jumps.append(jump or None)
 
-    def _variant(self, call: FlatCall, start: dict[str, Any], may_trace: bool) -> Variant:
+    def _variant(
+        self, call: FlatCall, start: dict[str, Any], may_trace: bool, expected: Any
+    ) -> Variant:
         """Find or make a call's graph. A new one frees all that has changed since the start."""
         if self.variants:
             try:
@@ -175,6 +181,7 @@ class Rehearsal:
         ]
         traced = trace(self.subject, call.leaves, call.layout, shapes)
         signature = Signature.of(traced, call, names)
+        correct_orders(traced, call.leaves, expected)
         self.variants.append(Variant(traced, signature, self._filters, self._cuda_graphs))
         return self.variants[-1]
 
