@@ -9,7 +9,7 @@ from torch.fx import Graph, GraphModule
 
 from convtune.interop import torch_internals
 from convtune.torch import flags
-from convtune.torch.graph import between, buffers, layout, live, queueing
+from convtune.torch.graph import attention, between, buffers, layout, live, queueing
 from convtune.torch.graph.constants import Constants, Filters
 from convtune.torch.graph.fusion import fuse
 from convtune.torch.graph.nodes import function_of
@@ -43,11 +43,13 @@ class Program:
         _prune(graph)
         queueing.skip_copies(graph)
         between.copy_slices(graph, weights, run)
-        reordered = {node for node in graph.nodes if "step" in node.meta}
+        attentions = attention.find(graph)
+        reordered = {node for node in graph.nodes if "step" in node.meta}.union(attentions)
         layout.protect(graph, run, reordered.union(() if filters is None else inputs))
         buffers.work_in_place(graph)
         self._sizes = buffers.assign_buffers(graph)
         queueing.arrange(graph, run)
+        attention.replace(attentions)
         attributes = {n.target: weights.attribute(n) for n in graph.find_nodes(op="get_attr")}
         self._forward = function_of(graph, attributes)
         self._idle: list[Run] = []  # one for each call that has run at the same time as another
