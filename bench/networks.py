@@ -116,6 +116,12 @@ TIMM_SAMPLE = (
     *("iformer_l2_distilled", "res2net50_14w_8s", "starnet_s1", "convnext_nano_ols", "dla60x_c"),
     *("efficientvim_m3", "resnetblur50d", "levit_conv_256", "resnetv2_18"),
 )
+# A second such draw, from other source files.
+TIMM_SAMPLE += (
+    *("lowformer_e1", "efficientvit_m2", "hgnetv2_b4", "lcnetv2_base", "focalnet_tiny_lrf"),
+    *("shvit_s3", "cpubone_t0", "fasternet_t2", "hardcorenas_a", "repvgg_a2", "gcvit_xtiny"),
+    *("densenet169", "xcit_tiny_24_p8_224", "tiny_vit_11m_224"),
+)
 NETWORKS |= {name: (partial(timm, name), _PHOTO) for name in TIMM_SAMPLE}
 
 

@@ -244,7 +244,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--cases", nargs="+", choices=CASES | OTHER_CASES, default=list(CASES))
     sample: Any = {"action": "store_const", "dest": "cases", "const": list(TIMM_SAMPLE)}
-    parser.add_argument("--sample", **sample, help="run twenty of timm's models, drawn at random")
+    parser.add_argument("--sample", **sample, help="run 34 of timm's models, drawn at random")
     usual = ["optimize", "convert", "pytorch", *ENGINES]
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=usual)
     parser.add_argument("--rounds", type=int, default=7)
