@@ -7,11 +7,11 @@
 
 enum class Routine {
     MAP, TRANSPOSE, GROUP_NORM, LAYER_NORM, MEAN, SUM, NORM, MAXIMUM, AVERAGE, NEAREST, LINEAR, PAD,
-    BATCH_NORM, INDEXED_MAXIMUM, MASKED_RELU6, MASKED_NORM_GRADIENT
+    COPY, BATCH_NORM, INDEXED_MAXIMUM, MASKED_RELU6, MASKED_NORM_GRADIENT
 };
 constexpr const char* ROUTINE_NAMES[] = {
     "map", "transpose", "group_norm", "layer_norm", "mean", "sum", "norm", "maximum", "average",
-    "nearest", "linear", "pad", "batch_norm", "indexed_maximum", "masked_relu6",
+    "nearest", "linear", "pad", "copy", "batch_norm", "indexed_maximum", "masked_relu6",
     "masked_norm_gradient"};
 
 // What padding is filled with.
@@ -52,7 +52,7 @@ struct Coding {
     Index zero_point, low, high;  // a result saturates at the last two
 };
 
-constexpr Index MOST_PIECES = 32;
+constexpr Index MOST_PIECES = 32, COPY_AXES = 8;
 
 struct Layer {
     Routine routine;
@@ -68,6 +68,7 @@ struct Layer {
     Operand terms[2];           // and these in place of the gain and the shift
     Sampling axes[AXES - 1];
     Coding codings[3];  // of x, z and y
+    Index sizes[COPY_AXES], steps[COPY_AXES];  // of a copy's x
     Index threads;
     // Only the routines for training use the rest. Their arrays are channels-first.
     float* statistics[STATISTICS];

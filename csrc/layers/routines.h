@@ -4,6 +4,7 @@
 #include "layers/group_norm.h"
 #ifdef FLOAT32
 #include "layers/batch_norm.h"
+#include "layers/copy.h"
 #include "layers/indexed_maximum.h"
 #include "layers/layer_norm.h"
 #include "layers/map.h"
@@ -26,6 +27,7 @@ inline Index run_layer(const Layer& layer, char* workspace) {
     switch (layer.routine) {
         case Routine::MAP: map(layer); break;
         case Routine::TRANSPOSE: to_channels_last(layer); break;
+        case Routine::COPY: copy_strided(layer); break;
         case Routine::LAYER_NORM: layer_norm(layer); break;
         case Routine::MAXIMUM: resample<Routine::MAXIMUM>(layer); break;
         case Routine::AVERAGE: resample<Routine::AVERAGE>(layer); break;

@@ -86,6 +86,8 @@ inline void read_layer(Reader& reader, PyObject* fields, Layer& layer) {
     reader.field(fields, "slope", layer.slope);
     reader.field(fields, "epsilon", layer.epsilon);
     reader.field(fields, "groups", layer.groups);
+    reader.field(fields, "sizes", layer.sizes);
+    reader.field(fields, "steps", layer.steps);
     reader.field(fields, "statistics", layer.statistics);
     reader.field(fields, "momentum", layer.momentum);
     reader.field(fields, "indices", layer.indices);

@@ -408,6 +408,17 @@ def test_a_repeated_stretch_copies_its_windows_anew_in_any_mode(monkeypatch):
     assert len(flushes) == 1
 
 
+def test_a_step_copies_pytorchs_result_anew_wherever_that_lies():
+    def forward(m, x):
+        return [m.last(torch.cat([m.first(x) * x.transpose(2, 3), x], 1))]
+
+    model = Net(forward, first=nn.Conv2d(8, 8, 1), last=nn.Conv2d(16, 8, 1)).requires_grad_(False)
+    xs = torch.randn(20, 2, 8, 5, 5)
+    fast = ctt.optimize(model, xs[0])
+    for at in [0, 1, 0, 1, *range(20), 19, 0]:
+        assert_like_eager(fast, model, xs[at].normal_())
+
+
 def test_a_deep_model_holds_no_more_copies_than_a_shallow_one():
     def block(m, y):
         windows = y.reshape(1, CHANNELS, 8, 8, 8, 8).transpose(3, 4).reshape(y.shape)

@@ -14,7 +14,7 @@ from convtune.core.problem import Shape
 from convtune.interop import tensors, torch_internals
 from convtune.torch.graph.between import sampling
 from convtune.torch.graph.nodes import arguments, example, has_tag, is_on_cpu, operator_name
-from convtune.torch.graph.run import Run
+from convtune.torch.graph.run import Run, has_strides
 
 # Most operators take any strides. Internal ones may assume what their caller had arranged.
 _INTERNAL = re.compile("_|native_|mkldnn_|cudnn_|miopen_")
@@ -135,7 +135,7 @@ def in_order(run: Run, tensor: Tensor, order: Shape) -> Tensor:
     has_sizes = type(tensor) is Tensor and not torch_internals.transform_is_active()
     if has_sizes and tensor.stride() == _strides(tensor.shape, order):
         return tensor
-    if has_sizes and (copy := _transposed(run, tensor, order)) is not None:
+    if has_sizes and (copy := _copied(run, tensor, order)) is not None:
         run.flush()
         return copy
     dense = tensor.permute(order).contiguous()
@@ -143,13 +143,13 @@ def in_order(run: Run, tensor: Tensor, order: Shape) -> Tensor:
     return dense.permute([order.index(axis) for axis in range(len(order))])
 
 
-def _transposed(run: Run, tensor: Tensor, order: Shape) -> Tensor | None:
+def _copied(run: Run, tensor: Tensor, order: Shape) -> Tensor | None:
     is_plain = not (run.observed or tensor.requires_grad) and tensor.numel() >= _MANY_ELEMENTS
     on_cpu = tensor.is_cpu and tensors.gpu_index(tensor) is None
-    if not (is_plain and on_cpu):
+    if not (is_plain and on_cpu) or has_strides(tensor, strides := _strides(tensor.shape, order)):
         return None
-    copy = tensor.new_empty_strided(tensor.shape, _strides(tensor.shape, order))
-    return copy if run.transposes(tensor, copy) else None
+    copy = tensor.new_empty_strided(tensor.shape, strides)
+    return copy if run.queues_copy(tensor, copy) else None
 
 
 @functools.lru_cache(256)

@@ -17,19 +17,20 @@ from torch.profiler import record_function
 from convtune import backends
 from convtune.backends.base import Launch
 from convtune.backends.cpu.compiled import launches
-from convtune.backends.cpu.compiled.launches import Kernel
+from convtune.backends.cpu.compiled.launches import COPY_AXES, Kernel
 from convtune.backends.cpu.pointers import LINE, address, aligned_empty
 from convtune.backends.device import Array
 from convtune.core import heap
 from convtune.core.problem import Shape
 from convtune.interop import torch_internals
-from convtune.torch.graph.strided import as_transposition
+from convtune.torch.graph.strided import as_copy, as_transposition
 from convtune.torch.kernel import TensorPlan
 from convtune.tuning.select.selection import Selection
 
 _WORTH_TRIMMING = 2**23  # bytes
 _BUILDS = {torch.float32: "float32", torch.int8: "int8", torch.uint8: "int8"}  # that transpose
-_FEW_ROWS = 4  # with fewer, a transposition's vectors are so empty that PyTorch is quicker
+_FEW_ROWS = 4  # with fewer, a transposition's vectors are mostly empty
+_MOST_GATHERED = 2**18  # elements that are copied one by one. PyTorch is quicker with more
 
 
 class Prepared(NamedTuple):
@@ -124,19 +125,29 @@ class Run:
     def copied(self, tensor: Tensor, strides: Shape, buffer: int) -> Tensor:
         """Queue a CPU tensor's copy into a buffer. PyTorch makes it if no compiled kernel can."""
         copy = self.result_of(None, buffer, tensor.shape, strides, tensor.dtype)
-        if not self.transposes(tensor, copy):
+        if not self.queues_copy(tensor, copy):
             self.enqueue((lambda _: copy.copy_(tensor), 0))
         return copy
 
-    def transposes(self, tensor: Tensor, copy: Tensor) -> bool:
+    def queues_copy(self, tensor: Tensor, copy: Tensor) -> bool:
         """Queue a CPU tensor's copy into a dense one. Tell whether a compiled kernel could."""
         build = _BUILDS.get(tensor.dtype)
         if not (build and tensor.numel() and launches.has_layers(build)) or tensor.is_neg():
             return False
-        rows = as_transposition(tensor.shape, tensor.stride(), copy.stride())
-        if rows is None or rows[1] < _FEW_ROWS:
-            return False
-        kernel = Kernel("transpose", *rows, copy.data_ptr(), rows[2], tensor.data_ptr())
+        form, x, y = (
+            (tensor.shape, tensor.stride(), copy.stride()),
+            tensor.data_ptr(),
+            copy.data_ptr(),
+        )
+        if (rows := as_transposition(*form)) and rows[1] >= _FEW_ROWS:
+            kernel = Kernel("transpose", *rows, y, rows[2], x)
+        else:
+            sizes, steps = as_copy(*form)
+            is_slow = steps[0] != 1 and prod(sizes) > _MOST_GATHERED
+            if is_slow or build != "float32" or len(sizes) > COPY_AXES:
+                return False
+            rows = prod(sizes[2:]), sizes[1], sizes[0]
+            kernel = Kernel("copy", *rows, y, rows[2], x, sizes=sizes, steps=steps)
         self.enqueue(kernel.bound(build, self.threads), tensor, copy)
         return True
 

@@ -46,6 +46,14 @@ def as_transposition(shape: Shape, strides: Shape, wanted: Shape) -> Three | Non
 
 
 @lru_cache(1024)
+def as_copy(shape: Shape, strides: Shape, wanted: Shape) -> tuple[Shape, Shape]:
+    """Return the sizes and steps of two axes or more. The wanted order's innermost is the first."""
+    axes = [*reversed(_merged(shape, wanted, [strides])), _Axis(1, [0]), _Axis(1, [0])]
+    sizes, steps = zip(*axes[: max(2, len(axes) - 2)], strict=True)
+    return sizes, tuple(step for (step,) in steps)
+
+
+@lru_cache(1024)
 def as_reduction(x: Form, reduced: Shape) -> tuple[Shape, Three] | None:
     """Return the result's strides with all axes kept, and the three sizes, if the rows can be the
     reduced axes of a dense tensor."""

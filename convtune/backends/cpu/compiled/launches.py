@@ -11,6 +11,7 @@ from convtune.backends.cpu.compiled import library
 from convtune.backends.cpu.threads import openmp
 
 MOST_PIECES = 32  # of a layer
+COPY_AXES = 8  # at most
 
 
 class Operand(NamedTuple):
@@ -70,6 +71,8 @@ class Kernel(NamedTuple):
     terms: tuple[Operand, ...] = ()
     axes: tuple[Sampling, ...] = ()
     codings: tuple[Coding, ...] = ()
+    sizes: tuple[int, ...] = ()
+    steps: tuple[int, ...] = ()
     statistics: tuple[int, ...] = ()
     momentum: float = 0.0
     indices: int = 0

@@ -20,6 +20,7 @@ from convtune.torch.graph.run import Run, has_strides
 
 # Replaces the nodes in a nest by their values in the current call.
 Values = Callable[[Any], Any]
+_MOST_PLACES = 16  # for which a step keeps its launches
 
 
 class Work(NamedTuple):
@@ -31,7 +32,6 @@ class Work(NamedTuple):
 class _Bound(NamedTuple):
     """A step's launches, for inputs at certain places."""
 
-    places: Any
     launches: list[Launch]
     work: Work
 
@@ -90,10 +90,10 @@ class KernelStep(ABC):
             return self._compute(run, inputs)
 
     def _compute(self, run: Run, inputs: tuple[Any, ...]) -> Tensor:
-        # PyTorch's results mostly come at the same addresses, so the last call's launches serve.
-        places = None if run.observed else list(map(_place, inputs))
-        bound: _Bound | None = run.tapes.get(self)
-        if bound is None or bound.places != places:
+        # PyTorch's results mostly come at the same few addresses, so earlier launches serve.
+        places = None if run.observed else tuple(map(_place, inputs))
+        bound: _Bound | None = run.tapes.get(self, {}).get(places)
+        if bound is None:
             known = dict([*self._constants, *zip(self._inputs, inputs, strict=True)])
             if (bound := self._bind(run, known, places)) is None:
                 run.flush()
@@ -110,11 +110,15 @@ class KernelStep(ABC):
         if (work := self._work(run, lambda nest: map_arg(nest, known.get))) is None:
             return None
         dtype = str(work.result.dtype).removeprefix("torch.")
-        bound = _Bound(places, [kernel.bound(dtype, run.threads) for kernel in work.kernels], work)
-        # Copying an operand flushes the queue or adds to it. Each call must then copy again.
-        has_copied = run.queue is not queue or len(queue.calls) > waiting
-        if self.buffer is not None and not has_copied:
-            run.tapes[self] = bound._replace(work=work._replace(copies=None))
+        bound = _Bound([kernel.bound(dtype, run.threads) for kernel in work.kernels], work)
+        # Later calls must copy the operands again. PyTorch's copy would keep this call's tensor.
+        copies = queue.calls[waiting:]
+        if self.buffer is not None and run.queue is queue and not any(map(callable, copies)):
+            launches = [*((call, 0) for call in copies), *bound.launches]
+            earlier = run.tapes.setdefault(self, {})
+            if len(earlier) >= _MOST_PLACES:
+                earlier.clear()
+            earlier[places] = _Bound(launches, work._replace(copies=None))
         return bound
 
     def _in_pytorch(self, known: dict[Node, Any]) -> Any:

@@ -81,6 +81,20 @@ def test_random_transpositions(rng):
         np.testing.assert_array_equal(y, expected)
 
 
+def test_random_copies(rng):
+    for _ in range(300):
+        rank = rng.integers(2, launches.COPY_AXES + 1)
+        whole = noise(rng, [*rng.integers(1, 4, rank - 1), rng.choice(SIZES)])
+        x = whole[tuple(slice(None, None, rng.choice([1, 1, 2])) for _ in range(rank))]
+        x = x.transpose(
+            [*rng.permutation(rank - 1), -1] if rng.integers(2) else rng.permutation(rank)
+        )
+        sizes, steps = x.shape[::-1], tuple(step // 4 for step in x.strides[::-1])
+        rows = np.prod(sizes[2:]), *x.shape[-2:]
+        y = run("copy", rows, x.shape, x=x.ctypes.data, sizes=sizes, steps=steps)
+        np.testing.assert_array_equal(y, x)
+
+
 @pytest.mark.parametrize("border", NUMPY_BORDERS)
 def test_random_padding(rng, border):
     for x in inputs(rng):
