@@ -7,6 +7,7 @@ INLINE void keep_in_register(Vector& value) { asm("" : "+v"(value)); }
 
 INLINE unsigned bits_of(Lanes lanes) { return _mm256_movemask_ps((__m256)lanes); }
 INLINE bool any(Lanes lanes) { return _mm256_movemask_ps((__m256)lanes); }
+INLINE bool any_below(Vector values, Real bound) { return any(values < bound); }
 
 INLINE Vector permuted(Vector value, Words order) {
     return (Vector)_mm256_permutevar8x32_ps((__m256)value, (__m256i)order);

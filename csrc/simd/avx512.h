@@ -17,6 +17,13 @@ INLINE bool any(Lanes lanes) {
     return _mm256_movemask_ps((__m256)(halves[0] | halves[1]));
 }
 
+INLINE bool any_below(__m512 values, float bound) {
+    return _mm512_cmp_ps_mask(values, _mm512_set1_ps(bound), _CMP_LT_OQ);
+}
+INLINE bool any_below(__m512d values, double bound) {
+    return _mm512_cmp_pd_mask(values, _mm512_set1_pd(bound), _CMP_LT_OQ);
+}
+
 INLINE Vector permuted(Vector value, Words order) {
     return (Vector)_mm512_permutexvar_ps((__m512i)order, (__m512)value);
 }

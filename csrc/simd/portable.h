@@ -18,6 +18,8 @@ INLINE bool any(Lanes lanes) {
     return all;
 }
 
+INLINE bool any_below(Vector values, Real bound) { return any(values < bound); }
+
 INLINE Vector permuted(Vector value, Words order) {
     Words words = (Words)value, picked;
     UNROLL for (Index at = 0; at < VECTOR_BYTES / 4; at++) picked[at] = words[order[at]];

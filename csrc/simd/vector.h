@@ -2,6 +2,7 @@
 //
 // Each instruction set's header defines the following, and for 16-bit builds what element.h uses.
 //   any(lanes)               whether a comparison has set a lane
+//   any_below(v, bound)      any(v < bound), which AVX-512 does without leaving its masks
 //   bits_of(lanes)           a bit for each lane of 32 bits that is set; only on x86
 //   root(v), permuted(v, order of its 32-bit words)
 //   greater(a, b), lesser(a, b)   they return b if either is NaN

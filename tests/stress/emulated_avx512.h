@@ -50,6 +50,12 @@ EMULATED Whole lesser(Whole a, Whole b) { return LANEWISE(Whole, a[i] < b[i] ? a
 template <class Whole>
 EMULATED Whole root(Whole a) { return LANEWISE(Whole, __builtin_sqrt(a[i])); }
 
+template <class Whole, class Lane>
+EMULATED bool any_below(Whole a, Lane bound) {
+    EACH_OF(sizeof a / sizeof bound) if (a[i] < bound) return true;
+    return false;
+}
+
 EMULATED __m512 widened(Halves halves) { return LANEWISE(__m512, _cvtsh_ss(halves[i])); }
 EMULATED Halves to_float16(__m512 value) { return LANEWISE(Halves, _cvtss_sh(value[i], 0)); }
 EMULATED __m512 permuted(Bits order, __m512 a) { return LANEWISE(__m512, a[order[i] % 16]); }
@@ -114,6 +120,8 @@ EMULATED Bits extended(__m128i bytes) { return LANEWISE(Bits, ((const Byte*)&byt
 #define asm(...)  // no register holds so wide a vector
 
 #undef _mm512_cvtps_ph
+#undef _mm512_cmp_ps_mask
+#undef _mm512_cmp_pd_mask
 #define WIDE(value) (emulated::Wide{(emulated::Bits)(value)})
 #define _mm512_maskz_loadu_ps emulated::load<__m512, float>
 #define _mm512_maskz_loadu_epi16 emulated::load<__m512i, std::uint16_t>
@@ -126,6 +134,10 @@ EMULATED Bits extended(__m128i bytes) { return LANEWISE(Bits, ((const Byte*)&byt
 #define _mm512_min_pd emulated::lesser
 #define _mm512_sqrt_ps emulated::root
 #define _mm512_sqrt_pd emulated::root
+#define _mm512_set1_ps(value) value  // only as a comparison's bound
+#define _mm512_set1_pd(value) value
+#define _mm512_cmp_ps_mask(a, bound, less) emulated::any_below(a, bound)
+#define _mm512_cmp_pd_mask(a, bound, less) emulated::any_below(a, bound)
 #define _mm512_set1_epi32(value) (emulated::Bits{} + std::uint32_t(value))
 #define _mm512_permutexvar_ps(order, value) emulated::permuted((emulated::Bits)(order), value)
 #define _mm512_cvtepu16_epi32(a) __builtin_convertvector((emulated::Halves)(a), emulated::Bits)

@@ -13,6 +13,16 @@ namespace fourier {
 constexpr Index MOST_CHANNELS = 16;  // of a group, and the most spectra of a bank
 constexpr Index LARGE_TAPS = 8, PROBES = 2;  // the first few large taps are tried together
 
+// Returns the root of the sum of squares. Scaling by the peak keeps the squares in range.
+APART inline Real norm_of(const Real* taps, Index count) {
+    auto from = [&](Index at) INLINED { return load(taps + at, min(LANES, count - at)); };
+    Vector peak = splat(Limits::min()), sum{};
+    for (Index at = 0; at < count; at += LANES) peak = greater(magnitude(from(at)), peak);
+    const Vector scale = 1 / largest_of<1>(peak);
+    for (Index at = 0; at < count; at += LANES) sum += (from(at) * scale) * (from(at) * scale);
+    return __builtin_sqrt(sum_of_lanes(sum)) / scale[0];
+}
+
 // One channel of one filter.
 struct Response {
     Real norm, gain;  // the root of the taps' sum of squares, and the spectrum's largest part
@@ -29,7 +39,7 @@ struct Profile {
     void note_taps(const Plan& plan, Index channel, const Real* taps, const Plane& plane) {
         if (channel == 0) weights = taps, whole = true;
         whole = whole && plane.whole();
-        responses[channel].norm = plane.norm();
+        responses[channel].norm = norm_of(taps, plan.taps());
         if (channel == plan.channels - 1) find_large_taps(plan);
     }
 
@@ -84,18 +94,6 @@ INLINE Real need_for(Real error, bool whole) {
     return max(error / (PROMISED * ROUNDOFF), whole ? Real(1.001) / ROUNDOFF : 0) + error;
 }
 
-// Up to 64 spots in successive rows of a plane's column.
-struct Strip {
-    Complex* first;
-    Index rows;
-    Spot top;
-    Index down, along;  // from each spot to the next
-
-    Spot spot(Index row) const {
-        return {{0, top.at[1], top.at[2] + row * down, top.at[3] + row * along}};
-    }
-};
-
 // One tile's results for one filter, which are one part of a plane.
 class Check {
   public:
@@ -114,7 +112,6 @@ class Check {
 
     // Replaces the results whose S cannot be shown to reach `need`. An infinite need replaces all.
     APART void mend(Real need) {
-        for (Index i = 0; i < PROBES; i++) probes[i] = terms.probe_of(filter.large[i]);
         each_strip([&](const Strip& strip) INLINED {
             if (need <= Limits::max()) return examine(strip, need);
             for (Index row = 0; row < strip.rows; row++)
@@ -130,7 +127,6 @@ class Check {
     const Plane plane;
     const Part part;
     Terms terms;
-    Terms::Probe probes[PROBES];
     // The spots that wait for their plain sums, and a window that covers them all.
     Index waiting = 0, cells[Terms::BATCH];
     Vector* places[Terms::BATCH];
@@ -158,14 +154,30 @@ class Check {
     APART void examine(const Strip& strip, Real need) {
         std::uint64_t doubts = 0;
         for (Index row = strip.rows - 1; row >= 0; row--)
-            doubts = 2 * doubts + any(magnitude(strip.first[row].*part) < need);
+            doubts = 2 * doubts + any_below(magnitude(strip.first[row].*part), need);
+        if (doubts) doubts = uncleared<PROBES>(strip, doubts, need);
+        if (doubts) doubts = uncleared<LARGE_TAPS>(strip, doubts, need);
         for (; doubts; doubts &= doubts - 1) {
             const Index row = __builtin_ctzll(doubts);
-            const Spot spot = strip.spot(row);
             Vector& results = strip.first[row].*part;
-            const Vector proven = greater(terms.magnitudes(spot, probes), magnitude(results));
-            if (any(proven < need)) persist(spot, results, proven < need ? splat(need) : 0);
+            persist(strip.spot(row), results, magnitude(results) < need ? splat(need) : 0);
         }
+    }
+
+    // Returns the doubts that the terms of the largest taps do not clear.
+    template <int Count>
+    INLINE std::uint64_t uncleared(const Strip& strip, std::uint64_t doubts, Real need) const {
+        Terms::Track tracks[Count];
+        UNROLL for (int i = 0; i < Count; i++) tracks[i] = terms.track_of(filter.large[i], strip);
+        std::uint64_t left = 0;
+        for (; doubts; doubts &= doubts - 1) {
+            const Index row = __builtin_ctzll(doubts);
+            Vector sum{};
+            UNROLL for (const Terms::Track& track : tracks) sum += track.magnitudes(row);
+            const Vector proven = greater(sum, magnitude(strip.first[row].*part));
+            left |= std::uint64_t(any_below(proven, need)) << row;
+        }
+        return left;
     }
 
     APART void persist(const Spot& spot, Vector& results, Vector needs) {

@@ -53,14 +53,6 @@ struct Plane {
         return found;
     }
 
-    // Returns the root of the sum of squares. Scaling by the peak keeps the squares in range.
-    APART Real norm() const {
-        const Real peak = level().peak, scale = 1 / max(peak, Limits::min());
-        Vector sum{};
-        each([&](Vector& value) INLINED { sum += (value * scale) * (value * scale); });
-        return __builtin_sqrt(sum_of_lanes(sum)) / scale;
-    }
-
     // Tells whether no value has a fraction.
     APART bool whole() const {
         Lanes fractions{};

@@ -12,6 +12,18 @@ struct Spot {
     Index at[AXES];  // within the tile; the first axis is unused
 };
 
+// Up to 64 spots in successive rows of a plane's column.
+struct Strip {
+    Complex* first;
+    Index rows;
+    Spot top;
+    Index down, along;  // from each spot to the next
+
+    Spot spot(Index row) const {
+        return {{0, top.at[1], top.at[2] + row * down, top.at[3] + row * along}};
+    }
+};
+
 struct Tap {
     Real size;
     Index at[AXES];  // the first axis is the channel
@@ -30,43 +42,41 @@ class Terms {
         : plan(plan), box(box), source(plan.source_of(box)), weights(weights), memory(memory),
           gap(plan.channels_last ? plan.groups * plan.channels : 1),
           channel_gap(plan.channels_last ? 1 : positions()),
+          vector_starts(gap == 1 ? max<Index>(0, plan.input[3] - LANES + 1) : 0),
           sample(x + box.start[0] * plan.groups * plan.channels * positions()) {}
 
     INLINE Index cell_of(const Spot& spot) const {
         return cell_of(spot.at[1], spot.at[2], spot.at[3]);
     }
 
-    // Where one tap's inputs are. On each axis, `count` spots from `first` miss the padding.
-    struct Probe {
+    // One tap's inputs for the rows of a strip.
+    struct Track {
         Real size;
-        Index offset, first[AXES];
-        std::uint64_t count[AXES];
+        const Real* top;
+        Index step;
+        std::uint64_t place, advance, count;  // along the axis on which the strip moves
+
+        // Returns the magnitudes of a row's terms, or zeros if they touch the padding.
+        INLINE Vector magnitudes(Index row) const {
+            static constexpr Real ZEROS[LANES] = {};
+            const Real* from = pinned(top + row * step);
+            return size * magnitude(load(place + row * advance < count ? from : ZEROS));
+        }
     };
 
-    Probe probe_of(const Tap& tap) const {
-        Probe probe{tap.size};
-        for (int axis = 1; axis < AXES; axis++) {
-            probe.first[axis] = -source.start[axis] - tap.at[axis];
-            probe.count[axis] = plan.input[axis];
-        }
-        probe.count[3] = gap == 1 ? max<Index>(0, plan.input[3] - LANES + 1) : 0;
-        probe.offset = offset_of(tap.at[0], -probe.first[1], -probe.first[2], -probe.first[3]);
-        return probe;
-    }
-
-    // Adds up the magnitudes of a few taps' terms quickly, without those that touch the padding.
-    template <int Count>
-    INLINE Vector magnitudes(const Spot& spot, const Probe (&probes)[Count]) const {
-        const Index offset = offset_of(0, spot.at[1], spot.at[2], spot.at[3]);
-        Vector sum{};
-        UNROLL for (const Probe& probe : probes) {
-            auto inside = [&](int axis) INLINED {
-                return std::uint64_t(spot.at[axis] - probe.first[axis]) < probe.count[axis];
-            };
-            if (inside(1) && inside(2) && inside(3))
-                sum += probe.size * magnitude(load(sample + (offset + probe.offset)));
-        }
-        return sum;
+    INLINE Track track_of(const Tap& tap, const Strip& strip) const {
+        auto place = [&](int axis) INLINED {
+            return std::uint64_t(source.start[axis] + strip.top.at[axis] + tap.at[axis]);
+        };
+        const std::uint64_t d = place(1), h = place(2), w = place(3), height = plan.input[2];
+        const bool is_beside = strip.down ? w >= vector_starts : h >= height;
+        const bool reads = d < std::uint64_t(plan.input[1]) && !is_beside;
+        return {tap.size,
+                sample + offset_of(tap.at[0], d, h, w),
+                strip.down * plan.input[3] + strip.along,
+                strip.down ? h : w,
+                std::uint64_t(strip.down + strip.along),
+                reads * (strip.down ? height : vector_starts)};
     }
 
     // Returns the magnitudes of any one tap's terms.
@@ -162,6 +172,7 @@ class Terms {
     const Real* const weights;
     Real* const memory;
     const Index gap, channel_gap;
+    const std::uint64_t vector_starts;  // cells of a row at which a whole vector can be loaded
     const Real* const sample;
     bool is_padded = false;
 

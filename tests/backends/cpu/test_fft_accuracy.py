@@ -175,6 +175,30 @@ def test_a_square_under_a_box_filter_is_counted_exactly(name):
     assert ((y > 0).sum(), (y < 0).sum(), y.sum(dtype=float)) == (2500, 0, 400 * 31 * 31)
 
 
+@needs_kernels
+@pytest.mark.parametrize(
+    ("cells", "taps", "lengths"),
+    [
+        ((900,), (99,), "1x1x1024"),
+        ((64, 128), (9, 41), "1x96x192"),
+        ((16, 16, 64), (5,) * 3, "24x24x96"),
+    ],
+)
+def test_padding_vouches_for_no_result(each_build, cells, taps, lengths):
+    """In memory, the bright end of one row or sample lies just before the next one's dark start."""
+    w = np.random.default_rng(0).uniform(1, 2, (1, 1, *taps)).astype("float32")
+    w[..., [0, -1]] = 3  # the check tries the largest taps
+    options = {"padding": [size // 2 for size in taps]}
+    for axis, size in enumerate(cells):
+        x = np.zeros((3, 1, *cells), "float32")
+        x.swapaxes(2 + axis, -1)[..., size * 3 // 4 :] = 0.7
+        for given in x, np.flip(x).copy():
+            name = f"native:fft,lengths={lengths},threads=1x1"
+            found = ct.plan_forward(given, w, algorithm=name, **options)(given, w)
+            plain = ct.plan_forward(given, w, algorithm="tap", **options)(given, w)
+            np.testing.assert_array_equal(found == 0, plain == 0)
+
+
 @pytest.mark.parametrize(
     "name", ["fft", pytest.param("native:fft,lengths=1x32x48,threads=1x1", marks=needs_kernels)]
 )
