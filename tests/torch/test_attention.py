@@ -72,3 +72,20 @@ def test_the_fused_kernel_runs(is_transposed):
     torch.testing.assert_close(fast(*given), model(*given), check_stride=True)
     query, *_ = operators_of(fast, *given)["aten::_scaled_dot_product_flash_attention_for_cpu"]
     assert query[-1] == (16 if torch.backends.mkl.is_available() else 5)
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+@pytest.mark.parametrize("keys", [4, 15, 16, 40])
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_a_nan_goes_as_far_as_in_the_model(is_transposed, keys, is_causal):
+    """The step's channels-last result makes dense what the model had transposed."""
+
+    def forward(m, x, memory):
+        query = m.first(x).mT[:, None] if is_transposed else m.first(x)[:, None]
+        return F.scaled_dot_product_attention(query, memory, memory, is_causal=is_causal)
+
+    model = Net(forward, first=nn.Conv1d(3, 16, 1)).requires_grad_(False)
+    x, memory = torch.randn(2, 3, 16), torch.randn(2, 1, keys, 16)
+    fast = ctt.optimize(model, x, memory)
+    x[0, 0, 0] = memory[1, 0, 3, 0] = torch.nan
+    torch.testing.assert_close(fast(x, memory), model(x, memory), equal_nan=True)

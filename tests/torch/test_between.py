@@ -253,11 +253,24 @@ def test_random_joins_whose_values_have_several_readers(seed):
 
 
 @pytest.mark.parametrize("free", [None, {"inputs": ({0: AUTO},)}])
-def test_an_output_whose_order_export_mispredicts(free):
-    model = model_of(lambda m, y: m.batch(y.transpose(1, 2)).relu())
-    x = torch.randn(2, 3, 2 * CHANNELS, 5)
+def test_outputs_whose_order_export_mispredicts(free):
+    def forward(m, y):
+        shared, statistics = m.batch(y.transpose(1, 2)), (m.batch.running_mean, m.batch.running_var)
+        other = torch.native_batch_norm(y.transpose(1, 2), None, None, *statistics, False, 0, 1e-5)
+        return shared, shared[0], other[0].relu()
+
+    model, x = model_of(forward), torch.randn(2, 3, 2 * CHANNELS, 5)
     fast = ctt.optimize(model, x, dynamic_shapes=free)
     torch.testing.assert_close(fast(x), model(x), check_stride=True)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore::torch.jit.TracerWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no TorchScript")
+def test_a_trace_may_not_fix_free_sizes():
+    model, x = model_of(lambda m, y: y.reshape(y.shape[0], -1)), torch.randn(2, 3, 5, 5)
+    torch.testing.assert_close(torch.jit.trace(ctt.optimize(model, x), x)(-x), model(-x))
+    with pytest.raises(ct.ArgumentError, match="would fix the free sizes"):
+        torch.jit.trace(ctt.optimize(model, x, dynamic_shapes={"inputs": ({0: AUTO},)}), x)
 
 
 def test_a_layer_norm_of_nearly_equal_values():

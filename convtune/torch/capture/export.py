@@ -62,7 +62,7 @@ def trace(subject: Subject, leaves: list[Any], layout: Layout, free: list[Any]) 
 
 def correct_orders(traced: Traced, leaves: list[Any], result: Any) -> None:
     """Note in the graph where the model's real ``result`` has another order in memory than export
-    predicts, as after a batch norm of a permuted tensor."""
+    predicts, as it may after a convolution of one channel."""
     output, first = traced.module.graph.output_node(), len(leaves) + len(traced.outcome.constants)
     for pick, real in zip(traced.outcome.picks, nests.flatten(result)[0], strict=False):
         source: Any = output.args[0][pick - first] if pick >= first else None  # type: ignore[index]
@@ -185,7 +185,8 @@ def _outcome(
 
 
 class _Traceable(TorchFunctionMode):
-    """Shows export what it would otherwise miss: a write through ``.data``, and a size of 1."""
+    """Shows export what it would otherwise miss: a write through ``.data``, a size of 1, and that
+    a CPU's batch norm gives only PyTorch's two usual orders in memory."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func == Tensor.data.__get__:  # type: ignore[attr-defined]
@@ -203,7 +204,11 @@ class _Traceable(TorchFunctionMode):
             x, ones = _axes_of_one(*args, **(kwargs or {}))
             if func is not Tensor.squeeze_ and any(type(x.shape[n]) is not int for n in ones):
                 return functools.reduce(lambda y, axis: y.select(axis, 0), ones, x)
-        return func(*args, **(kwargs or {}))
+        y = func(*args, **(kwargs or {}))
+        if func in (nn.functional.batch_norm, torch.batch_norm) and y.is_cpu:
+            is_usual = order_of(y) in (tuple(range(y.dim())), (0, *range(2, y.dim()), 1))
+            return y if is_usual else y.contiguous()
+        return y
 
 
 def _axes_of_one(input: Tensor, *axes: Any, dim: Any = None) -> tuple[Tensor, list[int]]:

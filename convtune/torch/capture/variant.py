@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from itertools import combinations
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from convtune.errors import ArgumentError
@@ -48,6 +49,11 @@ class Variant:
     def run(self, call: FlatCall, key: Hashable | None, has_state: bool) -> Any:
         """Make a call, whose summary is ``key``. Without a key, only rehearse it."""
         leaves, outcome = call.leaves, self._outcome
+        if self.signature.free and torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
+            raise ArgumentError(
+                "torch.jit.trace would fix the free sizes of an optimized module, and give wrong "
+                "results at other sizes; trace the model, or optimize it without dynamic_shapes"
+            )
         if self._written:
             self._check_apart(leaves)
         inputs = [leaves[at] for at in self._places]

@@ -1,4 +1,9 @@
-"""Attention stays PyTorch's. On a CPU, it gets operands that its fused kernel runs quickly."""
+"""Attention stays PyTorch's. On a CPU, this chooses which of its two kernels runs.
+
+PyTorch takes the fused kernel if the last axes are dense and a mask has two axes or four. That one
+is quicker, but it differs under a causal mask, and it loses a NaN where there are few keys. There
+the model's own kernel must run, whatever order in memory the steps have given the operands.
+"""
 
 from math import sqrt
 from typing import Any
@@ -9,46 +14,48 @@ from torch.fx import Graph, Node
 from torch.nn import functional
 
 from convtune.backends.cpu import machine
-from convtune.torch.graph.between.step import are_float32
-from convtune.torch.graph.nodes import arguments, draws_numbers, example
+from convtune.torch.graph.nodes import arguments, draws_numbers, example, is_on_cpu
 
+_FEW_KEYS = 16  # fewer do not fill a vector
 # On AMD's processors, MKL takes longer for narrower heads than for heads of this width.
 _QUICK_WIDTH = 16
 _WORTH_PADDING = 2**16  # scores of one head
 
 
-def find(graph: Graph) -> list[Node]:
-    """Return the nodes that ``attend`` can compute. It gives other strides than they did."""
-    target = torch.ops.aten.scaled_dot_product_attention.default
-    return list(filter(_suits, graph.find_nodes(op="call_function", target=target)))
+def find(graph: Graph) -> dict[Node, bool]:
+    """Return the nodes that ``attend`` can compute, and whether each ran fused in the model."""
+    found, target = {}, torch.ops.aten.scaled_dot_product_attention.default
+    for node in graph.find_nodes(op="call_function", target=target):
+        *operands, mask = map(example, list(arguments(node).values())[:4])
+        if not is_on_cpu(node) or draws_numbers(node) or any(x.dim() != 4 for x in operands):
+            continue
+        if len({str(x.shape[-1]) for x in operands}) == 1:
+            is_dense = all(str(x.stride(-1)) == "1" for x in operands)
+            found[node] = is_dense and (mask is None or mask.dim() != 3)
+    return found
 
 
-def _suits(node: Node) -> bool:
-    operands = [arguments(node)[name] for name in ("query", "key", "value")]
-    widths = {str(example(each).shape[-1]) for each in operands}
-    is_alike = len(widths) == 1 and all(example(each).dim() == 4 for each in operands)
-    return is_alike and are_float32(node, *operands) and not draws_numbers(node)
-
-
-def replace(nodes: list[Node]) -> None:
+def replace(nodes: dict[Node, bool]) -> None:
     """Call this last: the pass knows what PyTorch's operator does with memory, and not ours."""
-    for node in nodes:
-        node.args, node.kwargs, node.target = (), arguments(node), attend
+    for node, was_fused in nodes.items():
+        node.args, node.kwargs, node.target = (was_fused,), arguments(node), attend
 
 
-def attend(
-    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None, **options: Any
-) -> Tensor:
-    width = query.shape[-1]
-    if attn_mask is not None and attn_mask.dim() == 3:  # the fused kernel takes two axes or four
-        attn_mask = attn_mask[None]
+def attend(was_fused: bool, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+    """The result may have other strides than in the model."""
+    is_float32, width, keys = query.dtype == torch.float32, query.shape[-1], key.shape[-2]
+    if not was_fused and (options["is_causal"] or keys < _FEW_KEYS or not is_float32):
+        spaced = torch.stack([query, query], -1)[..., 0]  # which the fused kernel refuses
+        return functional.scaled_dot_product_attention(spaced, key, value, **options)
+    if (mask := options["attn_mask"]) is not None and mask.dim() == 3:
+        options["attn_mask"] = mask[None]
     operands = [x if x.stride(-1) == 1 else x.contiguous() for x in (query, key, value)]
-    if 0 < width < _QUICK_WIDTH and _gains_from_padding(query.shape[-2] * key.shape[-2]):
+    if is_float32 and 0 < width < _QUICK_WIDTH and _gains_from_padding(query.shape[-2] * keys):
         operands = [functional.pad(x, (0, _QUICK_WIDTH - width)) for x in operands]
         if options["scale"] is None:
             options["scale"] = 1 / sqrt(width)
     query, key, value = operands
-    y = functional.scaled_dot_product_attention(query, key, value, attn_mask, **options)
+    y = functional.scaled_dot_product_attention(query, key, value, **options)
     return y if y.shape[-1] == width else y[..., :width]
 
 
