@@ -89,3 +89,17 @@ def test_a_nan_goes_as_far_as_in_the_model(is_transposed, keys, is_causal):
     fast = ctt.optimize(model, x, memory)
     x[0, 0, 0] = memory[1, 0, 3, 0] = torch.nan
     torch.testing.assert_close(fast(x, memory), model(x, memory), equal_nan=True)
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_an_input_with_other_strides_than_the_example(is_causal):
+    def forward(m, x, memory):
+        query = m.first(x)[:, None]
+        return F.scaled_dot_product_attention(query, memory, memory, is_causal=is_causal)
+
+    model = Net(forward, first=nn.Conv1d(3, 16, 1)).requires_grad_(False)
+    x, wide = torch.randn(2, 3, 16), torch.randn(2, 1, 9, 32)
+    fast = ctt.optimize(model, x, wide[..., :16])
+    x[0, 0, 0] = wide[1, 0, 3, 0] = torch.nan
+    for memory in wide[..., ::2], wide[..., :16]:
+        torch.testing.assert_close(fast(x, memory), model(x, memory), equal_nan=True)

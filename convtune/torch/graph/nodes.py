@@ -103,6 +103,15 @@ def is_last_reader(node: Node, source: Any) -> bool:
     return all(user is node or (user < node and is_fresh(user)) for user in source.users)
 
 
+def after_steps(graph: Graph) -> list[Node]:
+    """Return the steps, and the nodes that depend on one."""
+    found: dict[Node, None] = {}
+    for node in graph.nodes:
+        if "step" in node.meta or any(source in found for source in node.all_input_nodes):
+            found[node] = None
+    return list(found)
+
+
 def nodes_in(value: Any) -> list[Node]:
     found: list[Node] = []
     map_arg(value, found.append)

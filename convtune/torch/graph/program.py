@@ -29,7 +29,6 @@ class Program:
         inputs = graph.find_nodes(op="placeholder")
         with graph.inserting_before():
             run = graph.placeholder("convtune_run")
-        attentions = attention.find(graph)  # while the nodes have the model's strides
         layout.remove_views(graph)
         between.simplify_prelu(graph, weights)
         quantized_layers.fuse(graph, weights, run)
@@ -44,6 +43,7 @@ class Program:
         _prune(graph)
         queueing.skip_copies(graph)
         between.copy_slices(graph, weights, run)
+        attentions = attention.find(graph)
         reordered = {node for node in graph.nodes if "step" in node.meta}.union(attentions)
         layout.protect(graph, run, reordered.union(() if filters is None else inputs))
         buffers.work_in_place(graph)

@@ -134,11 +134,8 @@ class Run:
         build = _BUILDS.get(tensor.dtype)
         if not (build and tensor.numel() and launches.has_layers(build)) or tensor.is_neg():
             return False
-        form, x, y = (
-            (tensor.shape, tensor.stride(), copy.stride()),
-            tensor.data_ptr(),
-            copy.data_ptr(),
-        )
+        form = tensor.shape, tensor.stride(), copy.stride()
+        x, y = tensor.data_ptr(), copy.data_ptr()
         if (rows := as_transposition(*form)) and rows[1] >= _FEW_ROWS:
             kernel = Kernel("transpose", *rows, y, rows[2], x)
         else:

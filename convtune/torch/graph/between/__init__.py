@@ -15,6 +15,7 @@ from convtune.torch.graph.between.step import are_float32
 from convtune.torch.graph.chain import VIEWS, Chain, with_result
 from convtune.torch.graph.constants import Constants
 from convtune.torch.graph.nodes import (
+    after_steps,
     arguments,
     example,
     example_size,
@@ -40,13 +41,13 @@ def fuse(graph: Graph, weights: Constants, run: Node) -> None:
             if step := next(steps, None):
                 step.replace(chain, weights, run)
 
-    for node in _after_steps(graph):
+    for node in after_steps(graph):
         if node.target is aten.sum.dim_IntList and _has_kernels(node):
             _spell_out_sum(node)
     # From the end, so that a step takes in what it reads before that becomes a step too.
-    for node in reversed(_after_steps(graph)):
+    for node in reversed(after_steps(graph)):
         replace(node, norms.read, pieces.read, shuffle.read)
-    for node in _after_steps(graph):
+    for node in after_steps(graph):
         reads_step = any("step" in _viewed(source)[0].meta for source in node.all_input_nodes)
         if is_on_cpu(node) and (reads_step or example_size(node) >= _WORTH_A_STEP):
             replace(node, arithmetic.read)
@@ -111,14 +112,6 @@ def _viewed(node: Any) -> tuple[Node, bool]:
         is_cut |= is_slice(node) and not is_alike(node, node.args[0])
         node = node.args[0]
     return node, is_cut
-
-
-def _after_steps(graph: Graph) -> list[Node]:
-    found: dict[Node, None] = {}
-    for node in graph.nodes:
-        if "step" in node.meta or any(source in found for source in node.all_input_nodes):
-            found[node] = None
-    return list(found)
 
 
 def _has_kernels(node: Node) -> bool:
