@@ -103,3 +103,14 @@ def test_an_input_with_other_strides_than_the_example(is_causal):
     x[0, 0, 0] = wide[1, 0, 3, 0] = torch.nan
     for memory in wide[..., ::2], wide[..., :16]:
         torch.testing.assert_close(fast(x, memory), model(x, memory), equal_nan=True)
+
+
+def test_a_later_as_strided_does_not_change_the_kernel():
+    def forward(m, query, memory):
+        y = F.scaled_dot_product_attention(query, memory, memory)
+        return y.as_strided((y.numel(),), (1,)) + 1
+
+    model, query, wide = Net(forward), torch.randn(2, 1, 5, 8), torch.randn(2, 1, 9, 16)
+    fast = ctt.optimize(model, query, memory := wide[..., ::2])
+    query[0, 0, 0, 0] = torch.nan
+    torch.testing.assert_close(fast(query, memory), model(query, memory), equal_nan=True)

@@ -33,13 +33,12 @@ def protect(graph: Graph, run: Node, reordered: set[Node]) -> None:
     """
     for origin in _shared_by_outputs(graph):
         _restore(run, origin, [user for user in origin.users if "step" not in user.meta])
-    # These read a whole storage, so no tensor of such a graph may have another order.
-    strict = any(operator_name(node).startswith("as_strided") for node in graph.nodes)
+    strict = _leading_to_as_strided(graph, reordered)
     for node in list(graph.nodes):
         sources = [source for source in node.all_input_nodes if source in reordered]
         if not sources or "step" in node.meta or node.target is in_order:
             continue
-        if not (strict or _depends_on_strides(node)):
+        if not (node in strict or _depends_on_strides(node)):
             if _makes_contiguous(node):
                 _restore(run, sources[0], [node], tuple(range(example(node).dim())))
             reordered.add(node)
@@ -59,6 +58,16 @@ def remove_views(graph: Graph) -> None:
             if all(type(size) is int for size in shape):  # the other tensor then loses a reader
                 node.target, node.args = torch.ops.aten.reshape.default, (node.args[0], shape)
                 node.kwargs = {}
+
+
+def _leading_to_as_strided(graph: Graph, reordered: set[Node]) -> set[Node]:
+    """Return the nodes that decide what ``as_strided`` finds: it reads a whole storage."""
+    found: set[Node] = set()
+    for node in reversed(graph.nodes):
+        passes_order_on = node not in reordered and not found.isdisjoint(node.users)
+        if passes_order_on or operator_name(node).startswith("as_strided"):
+            found.add(node)
+    return found
 
 
 def _shared_by_outputs(graph: Graph) -> list[Node]:
