@@ -273,6 +273,15 @@ def test_a_trace_may_not_fix_free_sizes():
         torch.jit.trace(ctt.optimize(model, x, dynamic_shapes={"inputs": ({0: AUTO},)}), x)
 
 
+def test_an_export_keeps_free_sizes_and_their_bounds():
+    model, x = model_of(gated), torch.randn(2, 3, 5, 5)
+    fast = ctt.optimize(model, x, dynamic_shapes={"inputs": ({0: torch.export.Dim("n", max=4)},)})
+    exported = torch.export.export(fast, (x,), dynamic_shapes={"args": ({0: AUTO},)}).module()
+    torch.testing.assert_close(exported(other := torch.randn(4, 3, 5, 5)), model(other))
+    with pytest.raises((AssertionError, RuntimeError), match="<= 4"):
+        exported(torch.randn(5, 3, 5, 5))
+
+
 def test_a_layer_norm_of_nearly_equal_values():
     model = model_of(lambda m, y: [m.norm((y * 1e-3 + 100).permute(0, 2, 3, 1))])
     x = torch.randn(2, 3, 9, 9)

@@ -60,7 +60,11 @@ class Graphs:
             )
         key = tuple(map(summary, call.leaves))
         autocast = torch_internals.any_autocast() and autocast_of(self._devices)
-        if not (chosen := self._chosen((call.layout, key, autocast))):
+        try:
+            chosen = self._chosen((call.layout, key, autocast))
+        except TypeError:  # a tracer's free sizes have no hash. It notes what the choice asks
+            chosen = [choose(self._variants, call)]
+        if not chosen:
             chosen.append(self._runner(call))
         self._arrangement.check(call.leaves)
         return chosen[0].run(call, key, bool(state))
