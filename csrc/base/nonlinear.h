@@ -52,6 +52,12 @@ INLINE Vector hyperbolic_tangent(Vector x) {
     return x < 0 ? negative : 0 - negative;
 }
 
+// x tanh(ln(1 + e^x)). Beyond 20, the tangent is 1.
+INLINE Vector mish(Vector x) {
+    Vector e = Exponential(at_most(x, 20)).value(), n = e * (e + 2);
+    return x * (n / (n + 2));
+}
+
 // The standard normal distribution function. Beyond |x|, its tail is e^(-x²/2) t P(2t - 1) with
 // t = 4 / (4 + |x|). P is a Chebyshev fit, out to where the tail underflows.
 INLINE Vector normal_distribution(Vector x) {
@@ -115,6 +121,7 @@ APART inline void activate(Function function, Runs runs) {
                 [](Vector x) { return x * (at_most(at_least(x + 3, 0), 6) * Real(1.0 / 6)); });
         case HARDSIGMOID:
             return runs.replace([](Vector x) { return at_most(at_least(x + 3, 0), 6) / 6; });
+        case MISH: return runs.replace([](Vector x) { return mish(x); });
         default: return;
     }
 }

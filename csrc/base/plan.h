@@ -15,11 +15,11 @@ enum Pass { FORWARD, BACKWARD_DATA, BACKWARD_FILTER };
 constexpr const char* PASS_NAMES[] = {"forward", "backward_data", "backward_filter"};
 
 enum Function {
-    NONE, RELU, SIGMOID, TANH, ELU, GELU, SILU, RELU6, HARDSWISH, LEAKY_RELU, HARDSIGMOID
+    NONE, RELU, SIGMOID, TANH, ELU, GELU, SILU, RELU6, HARDSWISH, LEAKY_RELU, HARDSIGMOID, MISH
 };
 constexpr const char* FUNCTION_NAMES[] = {
-    "identity", "relu",  "sigmoid",   "tanh",       "elu",        "gelu",
-    "silu",     "relu6", "hardswish", "leaky_relu", "hardsigmoid"};
+    "identity", "relu",  "sigmoid",   "tanh",       "elu",         "gelu",
+    "silu",     "relu6", "hardswish", "leaky_relu", "hardsigmoid", "mish"};
 
 // How an array of an 8-bit convolution holds its numbers.
 enum class Storage { SIGNED, UNSIGNED, SUMS, FLOAT };

@@ -22,7 +22,7 @@ AUTO = torch.export.Dim.AUTO
 CHANNELS = 43  # some wide columns, a whole vector and a partial one
 # PyTorch's operators that only describe memory, or that restore the order of an output.
 PLUMBING = ("empty", "view", "as_strided", "permute", "transpose", "reshape", "flatten", "lift")
-PLUMBING += ("copy", "contiguous", "clone", "unsqueeze", "expand", "alias", "to", "detach")
+PLUMBING += ("copy", "contiguous", "clone", "squeeze", "expand", "alias", "to", "detach")
 PLUMBING += ("slice", "narrow", "select", "split", "chunk", "movedim", "sym_size")
 
 
@@ -127,8 +127,21 @@ def tokens(m, y):
     return [m.up(m.norm(joined)), m.norm(m.norm(y.transpose(1, 3)).transpose(1, 2))]
 
 
+def spelled_out(m, y):
+    gain, shift = m.norm.weight[:, None, None], m.norm.bias.view(1, -1, 1, 1)
+    centred, rows = y - y.mean(1, keepdim=True), y.flatten(2).transpose(1, 2)
+    variance = (y - y.mean(1, keepdim=True)).pow(2).mean(1, keepdim=True)
+    deviation = (rows.var(-1, keepdim=True, unbiased=False) + 0.1).sqrt()
+    return [
+        gain * (centred / torch.sqrt(variance + 1e-6)) + shift,
+        F.gelu(torch.rsqrt((centred * centred).mean(-3, True) + 1e-5) * centred * gain),
+        (rows - rows.mean(2, True)) / deviation + m.norm.bias,
+        F.mish(y * 30) * gain + y,
+    ]
+
+
 FUNCTIONS = pooled, upsampled, concatenated, gated, linear, sliced, broadcast, summed, padded
-FUNCTIONS += reduced, shuffled, tokens, pyramid
+FUNCTIONS += reduced, shuffled, tokens, pyramid, spelled_out
 
 
 def model_of(function):
@@ -280,6 +293,57 @@ def test_an_export_keeps_free_sizes_and_their_bounds():
     torch.testing.assert_close(exported(other := torch.randn(4, 3, 5, 5)), model(other))
     with pytest.raises((AssertionError, RuntimeError), match="<= 4"):
         exported(torch.randn(5, 3, 5, 5))
+
+
+def spelled_norm(m, y, axes=(1, 1), power=2, keeps=True, other=None, term=None, correction=None):
+    centred = y - (other(y) if other else y).mean(axes[0], keepdim=True)
+    variance = centred.pow(power).mean(axes[1], keeps)
+    if correction is not None:
+        variance = y.var(axes[1], correction=correction, keepdim=True)
+    normed = centred / (variance + 1e-3).sqrt()
+    return [term(m, normed) if term else normed]
+
+
+NEARLY_NORMS = [
+    dict(axes=(1, 2)),
+    dict(axes=(3, 3)),
+    dict(axes=((1, 2), (1, 2))),
+    dict(axes=(2, 1), correction=0),
+    dict(correction=1),
+    dict(power=4),
+    dict(keeps=False),
+    dict(other=torch.relu),
+    dict(term=lambda m, y: y * m.norm.weight + m.norm.bias),
+    dict(term=lambda m, y: y * y + y),
+    dict(term=lambda m, y: torch.add(y, m.norm.bias[:, None, None], alpha=2)),
+    dict(term=lambda m, y: y * m.norm.weight.view(1, 1, -1, 1, 1)),
+    dict(term=lambda m, y: torch.add(y * m.norm.weight, y, alpha=3)),
+]
+
+
+@pytest.mark.parametrize("options", NEARLY_NORMS)
+def test_what_only_looks_like_a_norm_over_the_channels(options):
+    model, x = model_of(functools.partial(spelled_norm, **options)), torch.randn(1, 3, 43, 43)
+    assert_like_eager(ctt.optimize(model, x), model, x)
+
+
+def test_a_norm_that_is_scaled_by_its_own_deviations():
+    def forward(m, y):
+        row = y.mean((2, 3))
+        centred = row - row.mean(1, True)
+        return [centred / (centred.square().mean(1, True) + 1).sqrt() * centred]
+
+    model, x = model_of(forward), torch.randn(1, 3, 5, 5)
+    assert_like_eager(ctt.optimize(model, x), model, x)
+
+
+def test_mish_of_any_value():
+    model = Net(lambda m, x: F.mish(m.first(x)), first=nn.Conv1d(1, 1, 1, bias=False))
+    model.requires_grad_(False).first.weight.fill_(1)
+    extremes = torch.tensor([1e-30, 1e30, torch.inf, torch.nan])
+    x = torch.cat([torch.linspace(-80, 80, 9999), extremes, -extremes])[None, None]
+    found, exact = ctt.optimize(model, x)(x), F.mish(x.double()).float()
+    torch.testing.assert_close(found, exact, rtol=5e-7, atol=0, equal_nan=True)
 
 
 def test_a_layer_norm_of_nearly_equal_values():

@@ -10,6 +10,7 @@ from torch.fx import Graph, GraphModule
 from convtune.interop import torch_internals
 from convtune.torch import flags
 from convtune.torch.graph import attention, between, buffers, layout, live, queueing
+from convtune.torch.graph.between import rewrites
 from convtune.torch.graph.constants import Constants, Filters
 from convtune.torch.graph.fusion import fuse
 from convtune.torch.graph.nodes import function_of
@@ -30,7 +31,7 @@ class Program:
         with graph.inserting_before():
             run = graph.placeholder("convtune_run")
         layout.remove_views(graph)
-        between.simplify_prelu(graph, weights)
+        rewrites.simplify_prelu(graph, weights)
         quantized_layers.fuse(graph, weights, run)
         fuse(graph, weights, run)
         live.choose_orders(graph)

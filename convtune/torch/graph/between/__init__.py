@@ -9,25 +9,20 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from convtune.backends.cpu.compiled import launches
-from convtune.torch.graph.between import arithmetic, norms, pieces, shuffle
-from convtune.torch.graph.between.step import are_float32
+from convtune.torch.graph.between import arithmetic, norms, pieces, rewrites, shuffle, spelled_norms
+from convtune.torch.graph.between.step import are_float32, has_kernels
 from convtune.torch.graph.chain import VIEWS, Chain, with_result
 from convtune.torch.graph.constants import Constants
 from convtune.torch.graph.nodes import (
     after_steps,
-    arguments,
-    example,
     example_size,
     is_alike,
     is_on_cpu,
     is_slice,
-    nodes_in,
     operator_name,
 )
 
 aten = torch.ops.aten
-_SHORT_SUMS = 2, 3, 4  # terms
 _WORTH_A_STEP = 2**18  # bytes of a result. PyTorch keeps smaller ones that read no step
 
 
@@ -36,14 +31,19 @@ def fuse(graph: Graph, weights: Constants, run: Node) -> None:
 
     def replace(node: Node, *readers: Any) -> None:
         chain = with_result(node) if operator_name(node) and node.users else None
-        if chain and _has_kernels(chain[-1]):
+        if chain and has_kernels(chain[-1]):
             steps = filter(None, (read(chain, weights) for read in readers))
             if step := next(steps, None):
                 step.replace(chain, weights, run)
 
+    for node, norm in spelled_norms.find(after_steps(graph)):
+        if has_kernels(node):
+            norm.replace(Chain([node]), weights, run)
     for node in after_steps(graph):
-        if node.target is aten.sum.dim_IntList and _has_kernels(node):
-            _spell_out_sum(node)
+        if node.target is aten.sum.dim_IntList and has_kernels(node):
+            rewrites.spell_out_sum(node)
+        elif node.target is aten.add.Tensor and has_kernels(node):
+            rewrites.merge_product(node)
     # From the end, so that a step takes in what it reads before that becomes a step too.
     for node in reversed(after_steps(graph)):
         replace(node, norms.read, pieces.read, shuffle.read)
@@ -57,43 +57,12 @@ def copy_slices(graph: Graph, weights: Constants, run: Node) -> None:
     """Copy a slice of a step's result into a buffer, for the steps that need it dense."""
     for node in list(graph.nodes):
         readers = list(filter(_needs_dense_operands, node.users))
-        if readers and are_float32(node) and _has_kernels(node) and _is_slice_of_step(node):
+        if readers and are_float32(node) and has_kernels(node) and _is_slice_of_step(node):
             with graph.inserting_before(min(readers)):
-                copy = _call(aten.clone.default, node, like=node)
+                copy = rewrites.call(aten.clone.default, node, like=node)
             for reader in readers:
                 reader.replace_input_with(node, copy)
             arithmetic.Map(node, node).replace(Chain([copy]), weights, run)
-
-
-def simplify_prelu(graph: Graph, weights: Constants) -> None:
-    """A PReLU with one frozen slope is a leaky ReLU, which steps can absorb."""
-    for node in graph.find_nodes(op="call_function", target=aten.prelu.default):
-        x, weight = arguments(node).values()
-        slope = weights.value(weight)
-        if slope is not None and slope.numel() == 1 and _has_kernels(node):
-            node.target, node.args = aten.leaky_relu.default, (x, float(slope))
-            node.kwargs = {}
-
-
-def _spell_out_sum(node: Node) -> None:
-    """Add up a short axis's slices. PyTorch's own sum is slow in the steps' order of memory."""
-    x, axes, keeps_axis, _ = arguments(node).values()
-    if not are_float32(x, node) or len(axes or ()) != 1 or nodes_in(axes) or not example(x).dim():
-        return
-    if type(count := example(x).shape[axes[0]]) is int and count in _SHORT_SUMS:
-        cut, length = (aten.narrow.default, [1]) if keeps_axis else (aten.select.int, [])
-        with node.graph.inserting_before(node):
-            total, *terms = (_call(cut, x, axes[0], at, *length, like=node) for at in range(count))
-            for term in terms:
-                total = _call(aten.add.Tensor, total, term, like=node)
-        node.replace_all_uses_with(total)
-        node.graph.erase_node(node)
-
-
-def _call(operator: Any, *args: Any, like: Node) -> Node:
-    node = like.graph.call_function(operator, args)
-    node.meta["val"] = example(like)
-    return node
 
 
 def _needs_dense_operands(node: Node) -> bool:
@@ -112,7 +81,3 @@ def _viewed(node: Any) -> tuple[Node, bool]:
         is_cut |= is_slice(node) and not is_alike(node, node.args[0])
         node = node.args[0]
     return node, is_cut
-
-
-def _has_kernels(node: Node) -> bool:
-    return is_on_cpu(node) and launches.has_layers(str(example(node).dtype).removeprefix("torch."))

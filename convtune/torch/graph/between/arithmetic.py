@@ -20,7 +20,7 @@ from convtune.torch.graph.strided import Three, as_map
 def read(chain: Chain, weights: Constants) -> KernelStep | None:
     node = chain[0]
     name = operator_name(node)
-    if found := ("hardsigmoid", 0.0) if name == "hardsigmoid" else activation_of(node):
+    if found := (name, 0.0) if name in ("hardsigmoid", "mish") else activation_of(node):
         return _Activation(node.args[0], *found) if are_float32(node, node.args[0]) else None
     operands = _operands(name, arguments(node))
     whole = [operand for operand in nodes_in(operands) if is_alike(operand, node)]

@@ -5,6 +5,7 @@ it on nearly uniform images. Its accurate kernel needs a copy to channels-first 
 """
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -40,11 +41,12 @@ def read(chain: Chain, weights: Constants) -> KernelStep | None:
     if name in ("group_norm", "native_group_norm", "instance_norm") and len(shape) > 2:
         groups = given.get("num_groups") or given.get("group") or shape[1]
         is_plain = type(groups) is int and given.get("running_mean") is None
-        return _GroupNorm(given, groups) if is_plain and is_alike(chain[-1], x) else None
+        step = _GroupNorm(x, (given["weight"], given["bias"]), given["eps"], groups)
+        return step if is_plain and is_alike(chain[-1], x) else None
     if not are_float32(x, chain[-1], *nodes_in([given.get("weight"), given.get("bias")])):
         return None
     if name in ("layer_norm", "native_layer_norm") and len(given["normalized_shape"]) == 1:
-        return _LayerNorm(given, 1)
+        return LayerNorm(x, (given["weight"], given["bias"]), given["eps"], len(shape) - 1)
     is_reduction = name in _REDUCTIONS and given.get("ord", 2) == 2
     if is_reduction and shape and (axes := given.get("dim")) and not nodes_in(axes):
         reduced = tuple(axis % len(shape) for axis in axes)
@@ -56,10 +58,11 @@ def read(chain: Chain, weights: Constants) -> KernelStep | None:
 
 
 class _Norm(KernelStep):
-    def __init__(self, given: dict[str, Any], groups: int) -> None:
+    def __init__(self, x: Node, terms: tuple[Any, Any], epsilon: Any, groups: int = 1) -> None:
+        """``terms`` are the gain and the shift, either of which may be None."""
         super().__init__()
-        self.overwrites, self._terms = given["input"], (given["weight"], given["bias"])
-        self._options = {"epsilon": given["eps"], "groups": groups}
+        self.overwrites, self._terms = x, terms
+        self._options = {"epsilon": epsilon, "groups": groups}
 
     def _normalized(self, run: Run, values: Values, x: Tensor, y: Tensor, rows: Three) -> Work:
         terms = enumerate(values(self._terms), 1)
@@ -84,16 +87,24 @@ class _GroupNorm(_Norm):
         return torch.group_norm(x.contiguous(), groups, gain, shift, epsilon)  # type: ignore[union-attr]
 
 
-class _LayerNorm(_Norm):
+class LayerNorm(_Norm):
     label = "layer_norm"
 
+    def __init__(
+        self, x: Node, terms: tuple[Any, Any], epsilon: Any, axis: int, earlier: Sequence[Node] = ()
+    ) -> None:
+        super().__init__(x, terms, epsilon)
+        self._axis, self._earlier = axis, list(earlier)
+
     def _work(self, run: Run, values: Values) -> Work | None:
-        x = values(self.overwrites)
-        if x.shape[-1] > _LONGEST_ROW:
+        x, axis = values(self.overwrites), self._axis
+        length, others = x.shape[axis], (*x.shape[:axis], *x.shape[axis + 1 :])
+        if length > _LONGEST_ROW:
             return None
-        strides = dense_strides(tuple(x.shape), NCHW)
+        rows = dense_strides((*others, length), NCHW)
+        strides = (*rows[:axis], 1, *rows[axis:-1])
         x, y = run.dense(x, strides, 0), self._result(run, x, x.shape, strides)
-        return self._normalized(run, values, x, y, (1, x.shape[:-1].numel(), x.shape[-1]))
+        return self._normalized(run, values, x, y, (1, x.numel() // length, length))
 
 
 class _Reduction(KernelStep):
@@ -127,4 +138,4 @@ def _dense_floats(run: Run, tensor: Tensor, operand: int) -> Tensor:
     if tensor.dtype != torch.float32:
         run.flush()
         tensor = tensor.float()
-    return run.dense(tensor, (1,), operand)
+    return run.dense(tensor.squeeze() if tensor.dim() > 1 else tensor, (1,), operand)

@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from convtune.backends.base import Launch
-from convtune.backends.cpu.compiled.launches import Kernel
+from convtune.backends.cpu.compiled.launches import Kernel, has_layers
 from convtune.core.problem import NHWC, Shape, dense_strides
 from convtune.torch.graph import unfused
 from convtune.torch.graph.chain import Chain
@@ -151,3 +151,7 @@ def is_channels_last(x: Tensor) -> bool:
 
 def are_float32(*nodes: Any) -> bool:
     return all(is_on_cpu(node) and example(node).dtype == torch.float32 for node in nodes)
+
+
+def has_kernels(node: Node) -> bool:
+    return is_on_cpu(node) and has_layers(str(example(node).dtype).removeprefix("torch."))
