@@ -7,12 +7,12 @@
 
 enum class Routine {
     MAP, TRANSPOSE, GROUP_NORM, LAYER_NORM, MEAN, SUM, NORM, MAXIMUM, AVERAGE, NEAREST, LINEAR, PAD,
-    COPY, BATCH_NORM, INDEXED_MAXIMUM, MASKED_RELU6, MASKED_NORM_GRADIENT
+    COPY, VARIANCE, BATCH_NORM, INDEXED_MAXIMUM, MASKED_RELU6, MASKED_NORM_GRADIENT
 };
 constexpr const char* ROUTINE_NAMES[] = {
     "map", "transpose", "group_norm", "layer_norm", "mean", "sum", "norm", "maximum", "average",
-    "nearest", "linear", "pad", "copy", "batch_norm", "indexed_maximum", "masked_relu6",
-    "masked_norm_gradient"};
+    "nearest", "linear", "pad", "copy", "variance", "batch_norm", "indexed_maximum",
+    "masked_relu6", "masked_norm_gradient"};
 
 // What padding is filled with.
 enum class Border { ZEROS, REFLECT, REPLICATE, CIRCULAR };
@@ -63,6 +63,7 @@ struct Layer {
     const float *gain, *shift;  // of each channel
     Function activation;
     double slope, epsilon;
+    double correction;  // what a variance takes off its count
     Index groups;
     Piece pieces[MOST_PIECES];  // a float32 map reads these in place of x. A null one ends them
     Operand terms[2];           // and these in place of the gain and the shift

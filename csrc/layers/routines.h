@@ -12,6 +12,7 @@
 #include "layers/mean.h"
 #include "layers/resample.h"
 #include "layers/transpose.h"
+#include "layers/variance.h"
 #endif
 
 // Returns the bytes of workspace that a layer needs. Given a workspace, it also runs the layer.
@@ -29,6 +30,7 @@ inline Index run_layer(const Layer& layer, char* workspace) {
         case Routine::TRANSPOSE: to_channels_last(layer); break;
         case Routine::COPY: copy_strided(layer); break;
         case Routine::LAYER_NORM: layer_norm(layer); break;
+        case Routine::VARIANCE: variance(layer); break;
         case Routine::MAXIMUM: resample<Routine::MAXIMUM>(layer); break;
         case Routine::AVERAGE: resample<Routine::AVERAGE>(layer); break;
         case Routine::NEAREST: resample<Routine::NEAREST>(layer); break;

@@ -85,6 +85,7 @@ inline void read_layer(Reader& reader, PyObject* fields, Layer& layer) {
     reader.field(fields, "activation", layer.activation, FUNCTION_NAMES);
     reader.field(fields, "slope", layer.slope);
     reader.field(fields, "epsilon", layer.epsilon);
+    reader.field(fields, "correction", layer.correction);
     reader.field(fields, "groups", layer.groups);
     reader.field(fields, "sizes", layer.sizes);
     reader.field(fields, "steps", layer.steps);

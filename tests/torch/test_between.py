@@ -110,6 +110,10 @@ def reduced(m, y):
         rows.sum((2, 1)),
         norm,
         y * y**2,
+        (y + 1e4).var(1, keepdim=True),
+        y.var((-1, 2), unbiased=False),
+        y[:, 1:].unflatten(1, (6, 7)).var((2, 3, 4), correction=0.5, keepdim=True),
+        y.var((0, 1, 2, 3)),
     ]
 
 
@@ -335,6 +339,13 @@ def test_a_norm_that_is_scaled_by_its_own_deviations():
 
     model, x = model_of(forward), torch.randn(1, 3, 5, 5)
     assert_like_eager(ctt.optimize(model, x), model, x)
+
+
+@pytest.mark.filterwarnings("ignore:.*degrees of freedom")
+def test_a_variance_of_one_value():
+    model = model_of(lambda m, y: [y.var(0), y.var(0, correction=0)])
+    x = torch.randn(1, 3, 4, 4)
+    torch.testing.assert_close(ctt.optimize(model, x)(x), model(x), equal_nan=True)
 
 
 def test_mish_of_any_value():

@@ -66,6 +66,7 @@ class Kernel(NamedTuple):
     activation: str | None = None
     slope: float = 0.0
     epsilon: float = 0.0
+    correction: float = 0.0
     groups: int = 1
     pieces: tuple[Piece, ...] = ()
     terms: tuple[Operand, ...] = ()

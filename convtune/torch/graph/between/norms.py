@@ -1,4 +1,4 @@
-"""Group norm, instance norm, layer norm, and means, sums and norms over some axes.
+"""Group norm, instance norm, layer norm, and means, sums, norms and variances over some axes.
 
 PyTorch's channels-last group norm computes a variance as a difference of large numbers, and loses
 it on nearly uniform images. Its accurate kernel needs a copy to channels-first and another back.
@@ -6,6 +6,7 @@ it on nearly uniform images. Its accurate kernel needs a copy to channels-first 
 
 import re
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 import torch
@@ -29,7 +30,8 @@ from convtune.torch.graph.run import Run, rows_of
 from convtune.torch.graph.strided import Three, as_reduction
 
 _LONGEST_ROW = 16384  # of a layer norm, whose sums are in single precision
-_REDUCTIONS = {"mean": "mean", "sum": "sum", "linalg_vector_norm": "norm"}  # and their kernels
+# Operators, and their kernels.
+_REDUCTIONS = {"mean": "mean", "sum": "sum", "linalg_vector_norm": "norm", "var": "variance"}
 
 
 def read(chain: Chain, weights: Constants) -> KernelStep | None:
@@ -50,11 +52,19 @@ def read(chain: Chain, weights: Constants) -> KernelStep | None:
     is_reduction = name in _REDUCTIONS and given.get("ord", 2) == 2
     if is_reduction and shape and (axes := given.get("dim")) and not nodes_in(axes):
         reduced = tuple(axis % len(shape) for axis in axes)
+        if name == "var":
+            return _Variance(x, reduced, given["keepdim"], correction_of(given))
         return _Reduction(_REDUCTIONS[name], x, reduced, given["keepdim"])
     if re.fullmatch(r"_?adaptive_avg_pool\dd", name):
         is_global = list(given["output_size"]) == [1] * (len(shape) - 2)
         return _Reduction("mean", x, tuple(range(2, len(shape))), True) if is_global else None
     return None
+
+
+def correction_of(given: dict[str, Any]) -> Any:
+    """Return what ``var`` takes off the count, from either of its signatures."""
+    correction = given.get("unbiased", given.get("correction"))
+    return 1 if correction is None else correction
 
 
 class _Norm(KernelStep):
@@ -97,12 +107,10 @@ class LayerNorm(_Norm):
         self._axis, self._earlier = axis, list(earlier)
 
     def _work(self, run: Run, values: Values) -> Work | None:
-        x, axis = values(self.overwrites), self._axis
-        length, others = x.shape[axis], (*x.shape[:axis], *x.shape[axis + 1 :])
-        if length > _LONGEST_ROW:
+        x = values(self.overwrites)
+        if (length := x.shape[self._axis]) > _LONGEST_ROW:
             return None
-        rows = dense_strides((*others, length), NCHW)
-        strides = (*rows[:axis], 1, *rows[axis:-1])
+        strides = _with_innermost(x.shape, (self._axis,))
         x, y = run.dense(x, strides, 0), self._result(run, x, x.shape, strides)
         return self._normalized(run, values, x, y, (1, x.numel() // length, length))
 
@@ -132,6 +140,32 @@ class _Reduction(KernelStep):
             x = known[self._x].movedim(self._axes, last)
             known[self._x] = x.contiguous().movedim(last, self._axes)
         return super()._in_pytorch(known)
+
+
+class _Variance(KernelStep):
+    label, absorbs_activation = "variance", False
+
+    def __init__(self, x: Node, axes: Shape, keeps_axes: bool, correction: Any) -> None:
+        super().__init__()
+        self._x, self._axes, self._keeps_axes, self._correction = x, axes, keeps_axes, correction
+
+    def _work(self, run: Run, values: Values) -> Work | None:
+        x, correction = values((self._x, self._correction))
+        if (count := prod(x.shape[axis] for axis in self._axes)) <= correction:
+            return None
+        left = [axis for axis in range(x.dim()) if self._keeps_axes or axis not in self._axes]
+        shape = tuple(1 if axis in self._axes else x.shape[axis] for axis in left)
+        x = run.dense(x, _with_innermost(x.shape, self._axes), 0)
+        y = self._result(run, x, shape, dense_strides(shape, NCHW))
+        kernel = Kernel(self.label, 1, y.numel(), count, y.data_ptr(), 1, x.data_ptr())
+        return Work(y, [kernel._replace(correction=float(correction))])
+
+
+def _with_innermost(shape: Shape, axes: Shape) -> Shape:
+    """Return the dense strides that make some axes a row."""
+    order = sorted(range(len(shape)), key=axes.__contains__)
+    strides = dense_strides(tuple(shape[axis] for axis in order), NCHW)
+    return tuple(strides[order.index(axis)] for axis in range(len(shape)))
 
 
 def _dense_floats(run: Run, tensor: Tensor, operand: int) -> Tensor:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
-from convtune.torch.graph.between.norms import LayerNorm
+from convtune.torch.graph.between.norms import LayerNorm, correction_of
 from convtune.torch.graph.between.step import are_float32
 from convtune.torch.graph.nodes import arguments, example, operator_name
 
@@ -73,7 +73,7 @@ def _reduced_axis(node: Node) -> int | None:
 
 def _statistic(node: Node) -> _Part | None:
     name, given = operator_name(node), arguments(node)
-    is_variance = name == "var" and given.get("unbiased", given.get("correction")) == 0
+    is_variance = name == "var" and correction_of(given) == 0
     if not (is_variance or name == "mean") or (axis := _reduced_axis(node)) is None:
         return None
     return _Part("variance" if is_variance else "mean", given["self"], axis, frozenset([node]))
