@@ -22,7 +22,8 @@ _FRESH = re.compile(
     r"|(max|avg|_?adaptive_avg)_pool\dd|max_pool2d_with_indices|constant_pad_nd|silu|prelu|sym_size"
     r"|upsample_(nearest|linear|bilinear|trilinear)\dd|linalg_vector_norm|scaled_dot_product_attention"
 )
-_SLICING = ("slice", "narrow", "select", "split", "split_with_sizes", "chunk", "unbind")
+_CUTTING = ("slice", "narrow", "select", "split", "split_with_sizes", "chunk", "unbind")
+_SLICING = (*_CUTTING, "expand", "expand_as", "alias", "mT")
 SIZES = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 _MAY_RETURN_THEIR_ARGUMENT = ("conj_physical", "positive")
 
@@ -83,7 +84,7 @@ def is_elementwise(node: Node) -> bool:
 
 
 def is_slice(node: Node) -> bool:
-    """Tell whether a node gives views of parts of a tensor, or picks one of those."""
+    """Tell whether a node gives views of a tensor or of its parts, and never copies."""
     source: Any = node.args[0] if node.target is operator.getitem else node
     return isinstance(source, Node) and operator_name(source) in _SLICING
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch.fx import Graph, Node
 
-from convtune.torch.graph.nodes import SIZES, function_of
+from convtune.torch.graph.nodes import SIZES, example, function_of
 from convtune.torch.graph.run import Run
 from convtune.tuning.select.selection import Selection
 
@@ -48,7 +48,8 @@ class _Stretch:
 
 def gather(nodes: list[Node], run: Node) -> list[Node]:
     """Replace consecutive nodes by one that calls their stretch. Return its results' nodes."""
-    if not any("step" in node.meta for node in nodes):
+    # Views alone make one too: later stretches know their inputs by identity.
+    if all(example(node) is None for node in nodes):
         return []
     graph, own, members = run.graph, Graph(), set(nodes)
     sources = (s for node in nodes for s in node.all_input_nodes if s not in members)

@@ -4,12 +4,22 @@ Such a step keeps its operands channels-last and writes into a buffer, so it can
 convolutions around it. Where a call's strides do not suit its kernel, PyTorch computes it.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
-from convtune.torch.graph.between import arithmetic, norms, pieces, rewrites, shuffle, spelled_norms
+from convtune.torch.graph import attention
+from convtune.torch.graph.between import (
+    arithmetic,
+    delegated,
+    norms,
+    pieces,
+    rewrites,
+    shuffle,
+    spelled_norms,
+)
 from convtune.torch.graph.between.step import are_float32, has_kernels
 from convtune.torch.graph.chain import VIEWS, Chain, with_result
 from convtune.torch.graph.constants import Constants
@@ -23,6 +33,11 @@ from convtune.torch.graph.nodes import (
 )
 
 aten = torch.ops.aten
+_REWRITES: dict[Any, Callable[[Node], None]] = {
+    aten.sum.dim_IntList: rewrites.spell_out_sum,
+    aten.add.Tensor: rewrites.merge_product,
+    aten.to.dtype: rewrites.drop_idle_cast,
+}
 _WORTH_A_STEP = 2**18  # bytes of a result. PyTorch keeps smaller ones that read no step
 
 
@@ -40,16 +55,18 @@ def fuse(graph: Graph, weights: Constants, run: Node) -> None:
         if has_kernels(node):
             norm.replace(Chain([node]), weights, run)
     for node in after_steps(graph):
-        if node.target is aten.sum.dim_IntList and has_kernels(node):
-            rewrites.spell_out_sum(node)
-        elif node.target is aten.add.Tensor and has_kernels(node):
-            rewrites.merge_product(node)
+        if node.target in _REWRITES and has_kernels(node):
+            _REWRITES[node.target](node)
     # From the end, so that a step takes in what it reads before that becomes a step too.
     for node in reversed(after_steps(graph)):
         replace(node, norms.read, pieces.read, shuffle.read)
+    for node, density in attention.find(graph).items():
+        node.meta["density"] = density
     for node in after_steps(graph):
         reads_step = any("step" in _viewed(source)[0].meta for source in node.all_input_nodes)
-        if is_on_cpu(node) and (reads_step or example_size(node) >= _WORTH_A_STEP):
+        if reads_step:
+            replace(node, arithmetic.read, delegated.read)
+        elif is_on_cpu(node) and example_size(node) >= _WORTH_A_STEP:
             replace(node, arithmetic.read)
 
 

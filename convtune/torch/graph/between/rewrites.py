@@ -52,6 +52,14 @@ def merge_product(node: Node) -> None:
             return
 
 
+def drop_idle_cast(node: Node) -> None:
+    """A cast to a tensor's own dtype returns that tensor."""
+    given = arguments(node)
+    if is_alike(node, given["self"]) and not given["copy"] and given["memory_format"] is None:
+        node.replace_all_uses_with(given["self"])
+        node.graph.erase_node(node)
+
+
 def call(operator: Any, *args: Any, like: Node) -> Node:
     node = like.graph.call_function(operator, args)
     node.meta["val"] = example(like)

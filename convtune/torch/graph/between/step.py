@@ -46,10 +46,12 @@ class KernelStep(ABC):
     dtype: torch.dtype | None = None  # of the result, if it is not the operands'
     name = "model"
     buffer: int | None = None
+    _most_delegated = 2**20  # bytes. Copying a larger result takes longer than a stretch saves
 
     def __init__(self) -> None:
         self._earlier: list[Node] = []  # nodes before the chain whose work the step does too
         self._activation: dict[str, Any] = {"activation": None, "slope": 0.0}
+        self._delegated: Any = None, None  # the forms of PyTorch's last operands, and of its result
 
     @abstractmethod
     def _work(self, run: Run, values: Values) -> Work | None:
@@ -96,8 +98,7 @@ class KernelStep(ABC):
         if bound is None:
             known = dict([*self._constants, *zip(self._inputs, inputs, strict=True)])
             if (bound := self._bind(run, known, places)) is None:
-                run.flush()
-                return unfused.activate(self._in_pytorch(known), **self._activation)
+                return self._delegate(run, known)
         for launch in bound.launches:
             run.enqueue(launch, inputs, bound.work)
         return bound.work.result
@@ -121,6 +122,27 @@ class KernelStep(ABC):
             earlier[places] = _Bound(launches, work._replace(copies=None))
         return bound
 
+    def _delegate(self, run: Run, known: dict[Node, Any]) -> Tensor:
+        """Leave a call to PyTorch. If the call before has shown the result's form, it waits in the
+        queue like a kernel, so that the stretch around it can be repeated."""
+        forms = None if run.observed else list(map(_form, known.values()))
+        before, result = self._delegated
+        if forms and forms == before and self.buffer is not None:
+            y = run.result_of(self, self.buffer, *result)
+            write = self._writer(run, known, y)
+            run.enqueue((lambda _: write(), 0))
+            return y
+        run.flush()
+        y = unfused.activate(self._in_pytorch(known), **self._activation)
+        if forms and 0 < y.nbytes <= self._most_delegated:
+            dense = torch.empty_like(y, device="meta")
+            self._delegated = forms, (y.shape, dense.stride(), y.dtype)
+        return y
+
+    def _writer(self, run: Run, known: dict[Node, Any], y: Tensor) -> Callable[[], object]:
+        """Return a function that has PyTorch compute the result into ``y``."""
+        return lambda: y.copy_(unfused.activate(self._in_pytorch(dict(known)), **self._activation))
+
     def _in_pytorch(self, known: dict[Node, Any]) -> Any:
         for node, target, *given in self._calls:
             args, kwargs = map_arg(given, known.get)
@@ -143,6 +165,10 @@ def _place(value: Any) -> Any:
     if not isinstance(value, Tensor):
         return value
     return value.data_ptr(), value.shape, value.stride(), value.is_neg()
+
+
+def _form(value: Any) -> Any:
+    return (value.shape, value.stride()) if isinstance(value, Tensor) else value
 
 
 def is_channels_last(x: Tensor) -> bool:
