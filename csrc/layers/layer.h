@@ -67,6 +67,7 @@ struct Layer {
     Index groups;
     Piece pieces[MOST_PIECES];  // a float32 map reads these in place of x. A null one ends them
     Operand terms[2];           // and these in place of the gain and the shift
+    bool rounds_product;        // before it adds the shift
     Sampling axes[AXES - 1];
     Coding codings[3];  // of x, z and y
     Index sizes[COPY_AXES], steps[COPY_AXES];  // of a copy's x

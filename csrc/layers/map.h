@@ -36,6 +36,7 @@ struct MapRows {
 struct MapBlock {
     MapRows x, gain, shift;
     Runs y;
+    bool rounds_product;
 };
 
 // The flags tell which operands vary along a row.
@@ -43,9 +44,11 @@ template <bool X, bool Gain, bool Shift>
 APART void map_block(const MapBlock block, const Rectifier rectified) {
     for (Index row = 0; row < block.y.count; row++)
         each_column(block.y.length, [&](Index at, Index lanes) INLINED {
-            const Vector value = multiply_add(block.x.at<X>(row, at, lanes),
-                                              block.gain.at<Gain>(row, at, lanes),
-                                              block.shift.at<Shift>(row, at, lanes));
+            const Vector x = block.x.at<X>(row, at, lanes);
+            const Vector gain = block.gain.at<Gain>(row, at, lanes);
+            const Vector shift = block.shift.at<Shift>(row, at, lanes);
+            const Vector value =
+                block.rounds_product ? pinned(x * gain) + shift : multiply_add(x, gain, shift);
             store(block.y.data + row * block.y.step + at, rectified(value), lanes);
         });
 }
@@ -66,9 +69,9 @@ inline void map_piece(const Layer& layer, const Piece& piece, Range rows) {
     if (y.length == pitch && x.is_one_run(pitch) && gain.is_one_run(pitch) &&
         shift.is_one_run(pitch))
         y.step = y.length *= std::exchange(y.count, 1);
+    const MapBlock block{x, gain, shift, y, layer.rounds_product};
     with_constant<0, 7>(x.varies + 2 * gain.varies + 4 * shift.varies, [&](auto has) {
-        map_block<bool(has & 1), bool(has & 2), bool(has & 4)>({x, gain, shift, y},
-                                                               Rectifier(layer));
+        map_block<bool(has & 1), bool(has & 2), bool(has & 4)>(block, Rectifier(layer));
     });
     if (follows(layer.activation)) activate(layer.activation, y);
 }

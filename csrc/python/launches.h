@@ -95,6 +95,7 @@ inline void read_layer(Reader& reader, PyObject* fields, Layer& layer) {
     reader.field(fields, "mask", layer.mask);
     reader.field(fields, "pieces", pieces);
     reader.field(fields, "terms", terms);
+    reader.field(fields, "rounds_product", layer.rounds_product);
     reader.field(fields, "axes", axes);
     reader.field(fields, "codings", codings);
     for (Index at = 0; at < 3 && codings[at]; at++)

@@ -348,6 +348,21 @@ def test_a_variance_of_one_value():
     torch.testing.assert_close(ctt.optimize(model, x)(x), model(x), equal_nan=True)
 
 
+EXACT = {
+    "a product that cancels": lambda m, y: (y * y + -(y * y)).sqrt(),
+    "a sum's order": lambda m, y: (y.abs() * 3 + y.floor().mT).as_strided((99,), (1,)) + 1,
+    "a short sum's order": lambda m, y: y.mT.abs().sum(0).as_strided((99,), (3,)) * 2,
+}
+
+
+@pytest.mark.parametrize("name", EXACT)
+def test_a_rewrite_keeps_the_rounding_and_the_order(name):
+    model, x = model_of(EXACT[name]), torch.randn(2, 3, 8, 8)
+    torch.compiler.reset()
+    for fast in ctt.optimize(model, x), compiled(model):
+        torch.testing.assert_close(fast(x), model(x))
+
+
 def test_mish_of_any_value():
     model = Net(lambda m, x: F.mish(m.first(x)), first=nn.Conv1d(1, 1, 1, bias=False))
     model.requires_grad_(False).first.weight.fill_(1)

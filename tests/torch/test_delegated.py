@@ -1,5 +1,7 @@
 """PyTorch's operators wait in the queue among the steps, and give the model's results."""
 
+import gc
+
 import pytest
 
 import convtune as ct
@@ -10,7 +12,6 @@ torch = pytest.importorskip("torch")
 from torch.nn import functional as F  # noqa: E402
 
 import convtune.torch as ctt  # noqa: E402
-from convtune.torch.graph.between import delegated  # noqa: E402
 from convtune.torch.graph.between.step import KernelStep  # noqa: E402
 from tests.torch.networks import compiled  # noqa: E402
 from tests.torch.test_between import AUTO, model_of  # noqa: E402
@@ -91,12 +92,37 @@ def test_a_later_call_visits_only_the_last_step(function, monkeypatch):
     assert [step.label for step in visited] == ["map"]
 
 
-@needs_kernels
-def test_large_scores_get_no_buffer(monkeypatch):
-    monkeypatch.setattr(delegated._Delegated, "_most_delegated", 4096)
-    model = model_of(lambda m, y: (y.flatten(2).mT @ y.flatten(2)).softmax(-1).amax())
-    fast = ctt.optimize(model, torch.randn(1, 3, 4, 5), dynamic_shapes={"inputs": ({2: AUTO},)})
-    for x in torch.randn(3, 1, 3, 100, 5):
-        torch.testing.assert_close(fast(x), model(x))
+def kept_bytes(fast):
     (run,) = fast._graphs._variants[0].program._idle
-    assert max(map(len, run._buffers.values())) < 4 * 500**2
+    gc.collect()
+    tensors = [x for x in gc.get_objects() if type(x) is torch.Tensor and x.layout == torch.strided]
+    return max(*map(len, run._buffers.values()), *(x.nbytes for x in tensors if x.is_contiguous()))
+
+
+@needs_kernels
+def test_large_scores_and_operands_are_not_kept():
+    def forward(m, y):
+        rows = y.flatten(2)
+        scores = (rows.mT @ rows).softmax(-1)
+        shared = y[0, :2].flatten(1)[:, None].expand(3, 2, 3000, -1)
+        return (rows[:, :1] @ scores.mT).amax(), (shared @ rows[0, :1].mT[None, None]).amax()
+
+    model = model_of(forward)
+    fast = ctt.optimize(model, torch.randn(1, 3, 4, 5), dynamic_shapes={"inputs": ({2: AUTO},)})
+    fast(torch.randn(1, 3, 4, 5))
+    before = kept_bytes(fast)
+    for x in torch.randn(4, 1, 3, 700, 5):
+        torch.testing.assert_close(fast(x), model(x), rtol=1e-4, atol=1e-4)
+    assert kept_bytes(fast) <= max(before, 2**25)
+
+
+@pytest.mark.filterwarnings("error:.*resized")
+def test_sparse_operands_and_vectors():
+    def forward(m, y):
+        return (m.edges @ y.mean((0, 1))) * 2, (m.norm.weight @ y.mean((0, 3))) * 2
+
+    model = model_of(forward)
+    model.register_buffer("edges", torch.eye(4).to_sparse())
+    fast = ctt.optimize(model, torch.randn(2, 3, 4, 5))
+    for x in torch.randn(4, 2, 3, 4, 5):
+        torch.testing.assert_close(fast(x), model(x))

@@ -23,7 +23,7 @@ _FRESH = re.compile(
     r"|upsample_(nearest|linear|bilinear|trilinear)\dd|linalg_vector_norm|scaled_dot_product_attention"
 )
 _CUTTING = ("slice", "narrow", "select", "split", "split_with_sizes", "chunk", "unbind")
-_SLICING = (*_CUTTING, "expand", "expand_as", "alias", "mT")
+_PLAIN_VIEWS = (*_CUTTING, "expand", "expand_as", "alias", "mT")
 SIZES = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 _MAY_RETURN_THEIR_ARGUMENT = ("conj_physical", "positive")
 
@@ -83,10 +83,10 @@ def is_elementwise(node: Node) -> bool:
     return bool(name and (has_tag(node, torch.Tag.pointwise) or _ACTIVATIONS.fullmatch(name)))
 
 
-def is_slice(node: Node) -> bool:
+def is_plain_view(node: Node) -> bool:
     """Tell whether a node gives views of a tensor or of its parts, and never copies."""
     source: Any = node.args[0] if node.target is operator.getitem else node
-    return isinstance(source, Node) and operator_name(source) in _SLICING
+    return isinstance(source, Node) and operator_name(source) in _PLAIN_VIEWS
 
 
 def is_fresh(node: Node) -> bool:

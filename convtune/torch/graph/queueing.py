@@ -8,7 +8,7 @@ from torch.fx import Graph, Node
 from convtune.core.problem import NCHW, dense_strides
 from convtune.interop import tensors, torch_internals
 from convtune.torch.graph.chain import VIEWS
-from convtune.torch.graph.nodes import SIZES, example, is_slice, operator_name
+from convtune.torch.graph.nodes import SIZES, example, is_plain_view, operator_name
 from convtune.torch.graph.run import Run
 from convtune.torch.graph.stretch import gather
 
@@ -32,7 +32,7 @@ def _only_steps_read(node: Node) -> bool:
 def _takes_any_strides(node: Node) -> bool:
     """A view as another dtype needs a dense last axis."""
     is_view = operator_name(node) in VIEWS and example(node).dtype == example(node.args[0]).dtype
-    return is_view or is_slice(node)
+    return is_view or is_plain_view(node)
 
 
 def arrange(graph: Graph, run: Node) -> None:
@@ -45,7 +45,7 @@ def arrange(graph: Graph, run: Node) -> None:
         if is_view:
             node.target, node.args = _View(node.target, node.meta["spare"]).of, (run, *node.args)
             is_waiting = True  # it may queue a copy
-        is_view = is_view or (is_slice(node) and node.args[0] in fixed)
+        is_view = is_view or (is_plain_view(node) and node.args[0] in fixed)
         if is_view or is_size or (_is_queued(node) and node.meta["step"].buffer is not None):
             fixed.add(node)
         if node.op == "call_function" and fixed.issuperset((node, *node.all_input_nodes)):

@@ -27,6 +27,7 @@ from convtune.torch.graph.strided import as_copy, as_transposition
 from convtune.torch.kernel import TensorPlan
 from convtune.tuning.select.selection import Selection
 
+MOST_KEPT = 2**25  # bytes of one operand or result of PyTorch's that may outlast a call
 _WORTH_TRIMMING = 2**23  # bytes
 _BUILDS = {torch.float32: "float32", torch.int8: "int8", torch.uint8: "int8"}  # that transpose
 _FEW_ROWS = 4  # with fewer, a transposition's vectors are mostly empty
@@ -61,6 +62,7 @@ class Run:
         self.conditions: tuple[Any, ...] = ()  # the settings and flags that steps were prepared for
         self.prepared: dict[Hashable, Prepared] = {}
         self.tapes: dict[Hashable, Any] = {}  # what a stretch or a step may queue again
+        self.is_outsized = False  # this call's tapes may hold a tensor of more than MOST_KEPT
         self.queue, self.threads = Queue([], [], []), 1
         self._sizes = dict(enumerate(sizes))  # buffers with negative numbers hold operands' copies
         self._results: dict[tuple[int, Hashable], Tensor] = {}
@@ -159,6 +161,8 @@ class Run:
 
     def end(self) -> None:
         self.queue = Queue([], [], [])  # after an error, some of it has not run
+        if self.is_outsized:
+            self.tapes, self.is_outsized = {}, False
         if self._outgrown > _WORTH_TRIMMING:
             self._outgrown = 0
             heap.trim()

@@ -48,8 +48,8 @@ class _Stretch:
 
 def gather(nodes: list[Node], run: Node) -> list[Node]:
     """Replace consecutive nodes by one that calls their stretch. Return its results' nodes."""
-    # Views alone make one too: later stretches know their inputs by identity.
-    if all(example(node) is None for node in nodes):
+    # Views alone make a stretch too, so that later ones get the same tensor objects at each call.
+    if all(example(node) is None for node in nodes):  # they only compute sizes
         return []
     graph, own, members = run.graph, Graph(), set(nodes)
     sources = (s for node in nodes for s in node.all_input_nodes if s not in members)

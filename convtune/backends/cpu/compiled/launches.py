@@ -70,6 +70,7 @@ class Kernel(NamedTuple):
     groups: int = 1
     pieces: tuple[Piece, ...] = ()
     terms: tuple[Operand, ...] = ()
+    rounds_product: bool = False
     axes: tuple[Sampling, ...] = ()
     codings: tuple[Coding, ...] = ()
     sizes: tuple[int, ...] = ()

@@ -28,14 +28,13 @@ from convtune.torch.graph.nodes import (
     example_size,
     is_alike,
     is_on_cpu,
-    is_slice,
+    is_plain_view,
     operator_name,
 )
 
 aten = torch.ops.aten
 _REWRITES: dict[Any, Callable[[Node], None]] = {
     aten.sum.dim_IntList: rewrites.spell_out_sum,
-    aten.add.Tensor: rewrites.merge_product,
     aten.to.dtype: rewrites.drop_idle_cast,
 }
 _WORTH_A_STEP = 2**18  # bytes of a result. PyTorch keeps smaller ones that read no step
@@ -94,7 +93,7 @@ def _is_slice_of_step(node: Node) -> bool:
 def _viewed(node: Any) -> tuple[Node, bool]:
     """Return the node of which this is a view, and whether the view leaves some of it out."""
     is_cut = False
-    while is_slice(node) or operator_name(node) in VIEWS:
-        is_cut |= is_slice(node) and not is_alike(node, node.args[0])
+    while is_plain_view(node) or operator_name(node) in VIEWS:
+        is_cut |= is_plain_view(node) and not is_alike(node, node.args[0])
         node = node.args[0]
     return node, is_cut

@@ -26,7 +26,21 @@ def read(chain: Chain, weights: Constants) -> KernelStep | None:
     whole = [operand for operand in nodes_in(operands) if is_alike(operand, node)]
     if not whole or not are_float32(*nodes_in(operands)):
         return None
-    return Map(min(whole, key=node.all_input_nodes.index), *operands)
+    first = min(whole, key=node.all_input_nodes.index)
+    if name == "mul" and (after := _sum_after(node)):
+        chain[0], shift = after
+        return _ProductAndSum(node, first, *operands[:2], shift)
+    return Map(first, *operands)
+
+
+def _sum_after(product: Node) -> tuple[Node, Any] | None:
+    """Return a product's only reader if that is a sum, and its other operand."""
+    total, *others = product.users
+    if others or operator_name(total) != "add" or not is_alike(total, product):
+        return None
+    a, b, alpha = arguments(total).values()
+    is_plain = alpha == 1 and a is not b and are_float32(*nodes_in([a, b]))
+    return (total, b if a is product else a) if is_plain else None
 
 
 def _operands(name: str, given: dict[str, Any]) -> tuple[Any, ...]:
@@ -72,6 +86,17 @@ class Map(KernelStep):
 
     def _function(self) -> dict[str, Any]:
         return self._activation
+
+
+class _ProductAndSum(Map):
+    """Rounds twice, as the model does: ``x * x + -(x * x)`` stays 0."""
+
+    def __init__(self, product: Node, *operands: Any) -> None:
+        super().__init__(*operands)
+        self._earlier = [product]
+
+    def _function(self) -> dict[str, Any]:
+        return self._activation | {"rounds_product": True}
 
 
 class _Activation(Map):

@@ -19,19 +19,20 @@ from convtune.torch.graph import attention
 from convtune.torch.graph.between.step import KernelStep, Values, are_float32
 from convtune.torch.graph.chain import Chain
 from convtune.torch.graph.constants import Constants
-from convtune.torch.graph.nodes import example_size, is_alike, operator_name
-from convtune.torch.graph.run import Run, has_strides
+from convtune.torch.graph.nodes import example, example_size, is_alike, is_on_cpu, operator_name
+from convtune.torch.graph.run import MOST_KEPT, Run, has_strides
 
 _PRODUCTS = "matmul", "bmm"
-_IN_PLACE = "softmax", "div", "sqrt", "rsqrt", "exp", "sin", "cos", "clamp_min"
-_LARGEST = 2**25  # bytes of a result. A buffer would keep a long sequence's scores between calls
+# These may write their result over their first operand.
+_OVERWRITING = "softmax", "div", "sqrt", "rsqrt", "exp", "sin", "cos", "clamp_min"
 
 
 def read(chain: Chain, weights: Constants) -> KernelStep | None:
     name = operator_name(node := chain[0])
-    if not are_float32(node) or example_size(node) > _LARGEST:
+    is_dense = all(is_on_cpu(x) for x in node.all_input_nodes if example(x) is not None)
+    if not (is_dense and are_float32(node)) or example_size(node) > MOST_KEPT:
         return None
-    if name in _IN_PLACE:
+    if name in _OVERWRITING:
         return _Delegated(name, node.args[0] if is_alike(node.args[0], node) else None)
     if None not in (density := node.meta.get("density", [None])):
         attention.replace({node: density})
@@ -40,7 +41,7 @@ def read(chain: Chain, weights: Constants) -> KernelStep | None:
 
 
 class _Delegated(KernelStep):
-    absorbs_activation, reads_slices, _most_delegated = False, True, _LARGEST
+    absorbs_activation, reads_slices, _most_delegated = False, True, MOST_KEPT
 
     def __init__(self, label: str, overwrites: Any = None) -> None:
         super().__init__()
@@ -50,9 +51,11 @@ class _Delegated(KernelStep):
         """There is no kernel."""
 
     def _writer(self, run: Run, known: dict[Node, Any], y: Tensor) -> Callable[[], object]:
-        if self.label == "attention":  # it takes no ``out``
+        given: Any = self._calls[0][2:]
+        args, kwargs = map_arg(given, known.get)
+        # Attention takes no ``out``, and a vector's product resizes it.
+        if self.label == "attention" or (self.label == "matmul" and 1 in map(Tensor.dim, args)):
             return super()._writer(run, known, y)
-        args, kwargs = map_arg(self._calls[0][2:], known.get)
         args = [self._suitable(run, x, at) for at, x in enumerate(args)]
         if self.overwrites and args[0].data_ptr() == y.data_ptr():
             if not has_strides(args[0], y.stride()):
@@ -64,6 +67,7 @@ class _Delegated(KernelStep):
         """Make the copy of an operand that PyTorch would make more slowly."""
         is_copied = (self.label, at) == ("softmax", 0)
         is_copied |= self.label in _PRODUCTS and not _is_stack_of_matrices(x)
+        is_copied = is_copied and x.nbytes <= MOST_KEPT
         return run.dense(x, dense_strides(x.shape, NCHW), at) if is_copied else x
 
 

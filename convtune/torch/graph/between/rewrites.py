@@ -34,22 +34,9 @@ def spell_out_sum(node: Node) -> None:
             total, *terms = (call(cut, x, axes[0], at, *length, like=node) for at in range(count))
             for term in terms:
                 total = call(aten.add.Tensor, total, term, like=node)
+        total.meta["reordered"] = True  # should it stay PyTorch's
         node.replace_all_uses_with(total)
         node.graph.erase_node(node)
-
-
-def merge_product(node: Node) -> None:
-    """Make a sum and the product before it one operator, and so one pass over memory."""
-    a, b, alpha = arguments(node).values()
-    for product, shift in (a, b), (b, a):
-        if getattr(product, "target", None) is not aten.mul.Tensor or product is shift:
-            continue
-        operands = shift, *arguments(product).values()
-        is_own = len(product.users) == 1 and is_alike(product, node)
-        if alpha == 1 and is_own and are_float32(*operands):
-            node.target, node.args, node.kwargs = aten.addcmul.default, operands, {}
-            node.graph.erase_node(product)
-            return
 
 
 def drop_idle_cast(node: Node) -> None:

@@ -16,7 +16,7 @@ from convtune.torch.graph import unfused
 from convtune.torch.graph.chain import Chain
 from convtune.torch.graph.constants import Constants
 from convtune.torch.graph.nodes import example, is_on_cpu
-from convtune.torch.graph.run import Run, has_strides
+from convtune.torch.graph.run import MOST_KEPT, Run, has_strides
 
 # Replaces the nodes in a nest by their values in the current call.
 Values = Callable[[Any], Any]
@@ -134,6 +134,7 @@ class KernelStep(ABC):
             return y
         run.flush()
         y = unfused.activate(self._in_pytorch(known), **self._activation)
+        run.is_outsized |= bool(forms) and y.nbytes > MOST_KEPT
         if forms and 0 < y.nbytes <= self._most_delegated:
             dense = torch.empty_like(y, device="meta")
             self._delegated = forms, (y.shape, dense.stride(), y.dtype)
