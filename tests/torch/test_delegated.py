@@ -1,6 +1,7 @@
 """PyTorch's operators wait in the queue among the steps, and give the model's results."""
 
 import gc
+import weakref
 
 import pytest
 
@@ -12,6 +13,7 @@ torch = pytest.importorskip("torch")
 from torch.nn import functional as F  # noqa: E402
 
 import convtune.torch as ctt  # noqa: E402
+from convtune.torch.graph import run as runs  # noqa: E402
 from convtune.torch.graph.between.step import KernelStep  # noqa: E402
 from tests.torch.networks import compiled  # noqa: E402
 from tests.torch.test_between import AUTO, model_of  # noqa: E402
@@ -126,3 +128,14 @@ def test_sparse_operands_and_vectors():
     fast = ctt.optimize(model, torch.randn(2, 3, 4, 5))
     for x in torch.randn(4, 2, 3, 4, 5):
         torch.testing.assert_close(fast(x), model(x))
+
+
+def test_a_buffer_that_grows_outlasts_the_launches_that_wait():
+    """A step's remembered launches have only the address of an operand's copy."""
+    run = runs.Run([])
+    run.result_of(None, -1, (4,), (1,), torch.float32)
+    old, seen = weakref.ref(run._buffers[-1]), []
+    run.enqueue((lambda _: seen.append(old() is not None), 0))
+    run.result_of(None, -1, (400,), (1,), torch.float32)
+    run.flush()
+    assert seen == [True] and old() is None

@@ -84,7 +84,8 @@ class Run:
             self.prepared = {s: p for s, p in self.prepared.items() if p.buffer != buffer}
             self._results = {key: v for key, v in self._results.items() if key[0] != buffer}
             self.tapes = {}
-            self._outgrown += len(self._buffers.get(buffer, ()))
+            self.queue.owners.append(old := self._buffers.get(buffer, ()))  # a launch may wait
+            self._outgrown += len(old)
             self._buffers[buffer] = _memory(max(size, self._sizes.get(buffer, 0)))
         # Each result is centred. Two threads then keep to their own halves of the buffer.
         start = (len(self._buffers[buffer]) - size) // (2 * LINE) * LINE
