@@ -11,6 +11,7 @@ import pytest
 
 import convtune as ct
 from convtune import backends, config
+from convtune.backends.cpu.compiled import library
 from convtune.backends.cuda.cudnn.binding import load_library
 from convtune.cache import shared, store, tiers
 from convtune.core import notices
@@ -118,6 +119,10 @@ def cache_dir(tmp_path, monkeypatch):
     monkeypatch.setattr(config, "_configured", {})
     monkeypatch.setattr(config, "_process", None)
     _restart()
+    # A back end that was made while a test hid some kernels would name those for ever.
+    for threads, host in list(backends._hosts.items()):
+        if host.environment["kernels"] != (library.instructions() or "none"):
+            del backends._hosts[threads]
     yield folder
     _restart()
 

@@ -45,10 +45,8 @@ class Program:
         queueing.skip_copies(graph)
         between.copy_slices(graph, weights, run)
         attentions = attention.find(graph)
-        reordered = {n for n in graph.nodes if n.meta.keys() & {"step", "reordered"}}.union(
-            attentions
-        )
-        layout.protect(graph, run, reordered.union(() if filters is None else inputs))
+        reordered = {node for node in graph.nodes if node.meta.keys() & {"step", "reordered"}}
+        layout.protect(graph, run, reordered.union(attentions, () if filters is None else inputs))
         buffers.work_in_place(graph)
         self._sizes = buffers.assign_buffers(graph)
         queueing.arrange(graph, run)

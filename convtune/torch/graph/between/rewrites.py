@@ -34,7 +34,7 @@ def spell_out_sum(node: Node) -> None:
             total, *terms = (call(cut, x, axes[0], at, *length, like=node) for at in range(count))
             for term in terms:
                 total = call(aten.add.Tensor, total, term, like=node)
-        total.meta["reordered"] = True  # should it stay PyTorch's
+        total.meta["reordered"] = True  # the additions may give another order in memory
         node.replace_all_uses_with(total)
         node.graph.erase_node(node)
 
