@@ -42,7 +42,7 @@ def find(graph: Graph) -> dict[Node, Density]:
 
 
 def replace(nodes: dict[Node, Density]) -> None:
-    """Call this last: the pass knows what PyTorch's operator does with memory, and not ours."""
+    """Call this last, or make the node a step: the pass knows only PyTorch's own operator."""
     for node, density in nodes.items():
         node.args, node.kwargs, node.target = (density,), arguments(node), attend
 

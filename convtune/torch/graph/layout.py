@@ -1,10 +1,8 @@
 """Keeping the steps' channels-last results from showing where the order in memory matters."""
 
-import functools
 import operator
 import re
 from collections import Counter
-from math import prod
 
 import torch
 from torch import Tensor
@@ -15,6 +13,7 @@ from convtune.interop import tensors, torch_internals
 from convtune.torch.graph.between import sampling
 from convtune.torch.graph.nodes import arguments, example, has_tag, is_on_cpu, operator_name
 from convtune.torch.graph.run import Run, has_strides
+from convtune.torch.graph.strided import strides_in
 
 # Most operators take any strides. Internal ones may assume what their caller had arranged.
 _INTERNAL = re.compile("_|native_|mkldnn_|cudnn_|miopen_")
@@ -142,7 +141,7 @@ def in_order(run: Run, tensor: Tensor, order: Shape) -> Tensor:
     """Return a dense tensor whose axes lie in memory in this order, copied only if it must be."""
     # A subclass may have symbolic sizes, and under vmap the strides are not the memory's.
     has_sizes = type(tensor) is Tensor and not torch_internals.transform_is_active()
-    if has_sizes and tensor.stride() == _strides(tensor.shape, order):
+    if has_sizes and tensor.stride() == strides_in(tensor.shape, order):
         return tensor
     if has_sizes and (copy := _copied(run, tensor, order)) is not None:
         run.flush()
@@ -155,13 +154,7 @@ def in_order(run: Run, tensor: Tensor, order: Shape) -> Tensor:
 def _copied(run: Run, tensor: Tensor, order: Shape) -> Tensor | None:
     is_plain = not (run.observed or tensor.requires_grad) and tensor.numel() >= _MANY_ELEMENTS
     on_cpu = tensor.is_cpu and tensors.gpu_index(tensor) is None
-    if not (is_plain and on_cpu) or has_strides(tensor, strides := _strides(tensor.shape, order)):
+    if not (is_plain and on_cpu) or has_strides(tensor, strides := strides_in(tensor.shape, order)):
         return None
     copy = tensor.new_empty_strided(tensor.shape, strides)
     return copy if run.queues_copy(tensor, copy) else None
-
-
-@functools.lru_cache(256)
-def _strides(shape: Shape, order: Shape) -> Shape:
-    inner = (order[order.index(axis) + 1 :] for axis in range(len(order)))
-    return tuple(prod(shape[axis] for axis in axes) for axes in inner)

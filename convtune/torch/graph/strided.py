@@ -70,6 +70,13 @@ def as_reduction(x: Form, reduced: Shape) -> tuple[Shape, Three] | None:
     return (result, rows) if is_dense and rows[0] * rows[2] == prod(kept) else None
 
 
+@lru_cache(256)
+def strides_in(shape: Shape, order: Shape) -> Shape:
+    """Return the strides of a dense tensor whose axes lie in this order, the outermost first."""
+    inner = (order[order.index(axis) + 1 :] for axis in range(len(order)))
+    return tuple(prod(shape[axis] for axis in axes) for axes in inner)
+
+
 def _merged(shape: Shape, order: Shape, operands: Sequence[Sequence[int]]) -> list[_Axis]:
     """Return the axes that are longer than 1, with the largest stride in ``order`` first."""
     axes: list[_Axis] = []

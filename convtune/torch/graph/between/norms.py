@@ -27,7 +27,7 @@ from convtune.torch.graph.chain import Chain
 from convtune.torch.graph.constants import Constants
 from convtune.torch.graph.nodes import arguments, example, is_alike, nodes_in, operator_name
 from convtune.torch.graph.run import Run, rows_of
-from convtune.torch.graph.strided import Three, as_reduction
+from convtune.torch.graph.strided import Three, as_reduction, strides_in
 
 _LONGEST_ROW = 16384  # of a layer norm, whose sums are in single precision
 # Operators, and their kernels.
@@ -163,9 +163,7 @@ class _Variance(KernelStep):
 
 def _with_innermost(shape: Shape, axes: Shape) -> Shape:
     """Return the dense strides that make some axes a row."""
-    order = sorted(range(len(shape)), key=axes.__contains__)
-    strides = dense_strides(tuple(shape[axis] for axis in order), NCHW)
-    return tuple(strides[order.index(axis)] for axis in range(len(shape)))
+    return strides_in(shape, tuple(sorted(range(len(shape)), key=axes.__contains__)))
 
 
 def _dense_floats(run: Run, tensor: Tensor, operand: int) -> Tensor:
